@@ -1,0 +1,104 @@
+"""What a device tells the rest of the package: its capabilities and the kernels that it offers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class TowerSpec:
+    """What a kernel of the tower is chosen for."""
+
+    dtype: torch.dtype
+    heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class MropeSpec:
+    """What an mrope kernel is chosen for."""
+
+    dtype: torch.dtype
+    table_dtype: torch.dtype
+    query_heads: int
+    key_heads: int
+    head_size: int
+    rotary_size: int
+    sections: tuple[int, ...]
+    interleaved: bool
+    normed: bool
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """Rows of each frame in one attention call. They stay on the host, so that no layer waits for the device."""
+
+    queries: tuple[int, ...]
+    keys: tuple[int, ...]
+    _offsets: dict[torch.device, Tensor] = field(default_factory=dict, compare=False, repr=False)
+
+    def offsets(self, device: torch.device) -> Tensor:
+        """int32 [2, frames + 1]: where each frame's queries and keys start. Copied to the device once a pass."""
+        if device not in self._offsets:
+            starts = [list(accumulate(lengths, initial=0)) for lengths in (self.queries, self.keys)]
+            self._offsets[device] = torch.tensor(starts, dtype=torch.int32).to(device, non_blocking=True)
+        return self._offsets[device]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One implementation of an op. `run` has the signature of the op's reference."""
+
+    name: str
+    run: Callable[..., Any]
+    ours: bool = False
+    """Our C++ or Triton, as opposed to a kernel from torch, the vendor or the host."""
+    padded_head_size: int | None = None
+    """Attention only: the kernel needs Q, K and V contiguous and zero-padded to this head size."""
+
+
+class Device:
+    """A kind of device. A subclass overrides what it can do better than plain PyTorch."""
+
+    type: str
+    collective_backend: str
+    row_tile: int | None = None
+    """Rows that go through a block's linear layers at a time; None is all of them."""
+
+    def is_available(self) -> bool:
+        module = getattr(torch, self.type, None)
+        return module is not None and module.is_available()
+
+    def count(self) -> int | None:
+        """How many ranks this machine can hold, or None if ranks share the device."""
+        return torch.get_device_module(self.type).device_count()
+
+    def claim(self, local_rank: int, local_ranks: int) -> torch.device:
+        """Bind this process to its part of the machine."""
+        torch.get_device_module(self.type).set_device(local_rank)
+        return torch.device(self.type, local_rank)
+
+    def name(self) -> str:
+        return torch.get_device_module(self.type).get_device_name()
+
+    def synchronize(self) -> None:
+        torch.get_device_module(self.type).synchronize()
+
+    def profile_name(self) -> str:
+        """The built-in device profile to plan with until the user calibrates one."""
+        return "gpu"
+
+    def tower_candidates(self, op: str, spec: TowerSpec) -> list[Candidate]:
+        """Kernels for `attention`, `rotary_pack` or `add_layer_norm` whose limits `spec` is within."""
+        return []
+
+    def mrope_candidates(self, spec: MropeSpec) -> list[Candidate]:
+        return []
+
+    def pack_linear(self, linear: nn.Linear, gelu: str | None) -> nn.Module | None:
+        """A faster form of a layer whose weights we own, with GELU ("tanh" or "none") applied; None if there is none."""
+        return None
