@@ -1,0 +1,93 @@
+"""NVIDIA and Intel GPUs: our Triton kernels, and the variable-length attention of torch or of vLLM."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from vllm_ascend_vit.devices.base import Candidate, Device, Lengths, MropeSpec, TowerSpec
+from vllm_ascend_vit.devices.triton import triton_candidates
+from vllm_ascend_vit.devices.triton.launcher import Launcher
+
+# Sixteen elements a thread. The grid is several waves on the largest GPUs, so its tail costs little.
+LAUNCHER = Launcher(tile_elements=2048, programs=16384)
+MAX_FRAMES = 65535  # FlashAttention puts frames on an axis of the grid that ends here
+
+
+def _torch_flash(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, max_query: int, max_key: int, scale: float
+) -> Tensor:
+    # The op under torch.nn.attention.varlen, which takes no scale in torch 2.10.
+    return torch.ops.aten._flash_attention_forward(
+        query, key, value, offsets[0], offsets[1], max_query, max_key, 0.0, False, False, scale=scale
+    )[0]
+
+
+def _host_flash(host: ModuleType, head_size: int) -> Callable[..., Tensor]:
+    version = host.get_flash_attn_version(head_size=head_size)
+
+    def run(
+        query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, max_query: int, max_key: int, scale: float
+    ) -> Tensor:
+        return host.flash_attn_varlen_func(
+            query,
+            key,
+            value,
+            cu_seqlens_q=offsets[0],
+            cu_seqlens_k=offsets[1],
+            max_seqlen_q=max_query,
+            max_seqlen_k=max_key,
+            softmax_scale=scale,
+            **({} if version is None else {"fa_version": version}),
+        )
+
+    return run
+
+
+def _attention(
+    flash: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, scale: float, out: Tensor
+) -> None:
+    offsets = lengths.offsets(query.device)
+    start = 0
+    for first in range(0, len(lengths.queries), MAX_FRAMES):
+        queries, keys = lengths.queries[first : first + MAX_FRAMES], lengths.keys[first : first + MAX_FRAMES]
+        result = flash(query, key, value, offsets[:, first : first + MAX_FRAMES + 1], max(queries), max(keys), scale)
+        end = start + sum(queries)
+        out[start:end] = result[start:end]
+        start = end
+
+
+class Gpu(Device):
+    def flash_kernels(self, head_size: int) -> dict[str, Callable[..., Tensor]]:
+        """vLLM's FlashAttention, if vLLM is the host and has loaded one."""
+        host = sys.modules.get("vllm.v1.attention.backends.fa_utils")
+        if host is None or not hasattr(host, "flash_attn_varlen_func"):
+            return {}
+        return {"flash_attn_varlen_func": _host_flash(host, head_size)}
+
+    def tower_candidates(self, op: str, spec: TowerSpec) -> list[Candidate]:
+        if op != "attention":
+            return triton_candidates(op, LAUNCHER)
+        if spec.dtype not in (torch.float16, torch.bfloat16) or spec.head_size % 8 or spec.head_size > 256:
+            return []
+        kernels = self.flash_kernels(spec.head_size)
+        return [Candidate(name, partial(_attention, flash)) for name, flash in kernels.items()]
+
+    def mrope_candidates(self, spec: MropeSpec) -> list[Candidate]:
+        return triton_candidates("mrope", LAUNCHER)
+
+
+class Cuda(Gpu):
+    type = "cuda"
+    collective_backend = "nccl"
+
+    def flash_kernels(self, head_size: int) -> dict[str, Callable[..., Tensor]]:
+        return {**super().flash_kernels(head_size), "flash_attention_forward": _torch_flash}
+
+
+class Xpu(Gpu):
+    type = "xpu"
+    collective_backend = "xccl"

@@ -1,0 +1,36 @@
+"""Huawei Ascend, through torch_npu."""
+
+from importlib import import_module
+from importlib.util import find_spec
+
+import torch
+
+from vllm_ascend_vit.devices.base import Candidate, Device, MropeSpec, TowerSpec
+from vllm_ascend_vit.devices.npu import attention, mrope, tower
+from vllm_ascend_vit.devices.triton import triton_candidates
+from vllm_ascend_vit.devices.triton.launcher import Launcher
+
+# A vector core's Unified Buffer is 192 KiB: twelve such tiles in fp32, of which double buffering takes its share.
+TILE_ELEMENTS = 4096
+
+
+class Npu(Device):
+    type = "npu"
+    collective_backend = "hccl"
+
+    def is_available(self) -> bool:
+        return find_spec("torch_npu") is not None and import_module("torch_npu").npu.is_available()
+
+    def profile_name(self) -> str:
+        return "910c" if self.name().startswith("Ascend910_93") else "910b"
+
+    def launcher(self) -> Launcher:
+        """One program a vector core: further programs would only queue, each at the cost of a launch."""
+        return Launcher(TILE_ELEMENTS, torch.get_device_module(self.type).get_device_properties().vector_core_num)
+
+    def tower_candidates(self, op: str, spec: TowerSpec) -> list[Candidate]:
+        vendor = attention.candidates(spec) if op == "attention" else tower.candidates(op, spec)
+        return vendor + triton_candidates(op, self.launcher())
+
+    def mrope_candidates(self, spec: MropeSpec) -> list[Candidate]:
+        return mrope.candidates(spec) + triton_candidates("mrope", self.launcher())
