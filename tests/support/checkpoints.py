@@ -47,7 +47,7 @@ TEXT = {
         "mrope_interleaved": True,
     },
 }
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True}
 VISION = {
     "depth": 3,
     "hidden_size": 4 * 72,
