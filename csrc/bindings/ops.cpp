@@ -1,0 +1,251 @@
+// The ops under torch.ops.vllm_ascend_vit_cpu: each checks its arguments, then hands them to a kernel.
+// Their contracts are in vllm_ascend_vit/ops/reference.py.
+//
+// Every check comes before parallel_for, because torch 2.10 and 2.11 lose the message of an error thrown inside it.
+#include <Python.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "argument.h"
+
+namespace vit {
+namespace {
+
+constexpr int64_t kAny = Argument::kAny;
+// Waking a thread costs about as much as a pass over this many elements.
+constexpr int64_t kElementsPerThread = 1 << 16;
+
+std::atomic<const InstructionSet*> active_set = &instruction_sets().front();
+
+std::vector<std::string> instruction_set_names() {
+  std::vector<std::string> names;
+  for (const InstructionSet& set : instruction_sets()) names.emplace_back(set.name);
+  return names;
+}
+
+// For the whole process. Returns the set that was in use.
+std::string use_instruction_set(std::string name) {
+  std::string names;
+  for (const InstructionSet& set : instruction_sets()) {
+    if (name == set.name) return active_set.exchange(&set)->name;
+    names += (names.empty() ? "" : ", ") + std::string(set.name);
+  }
+  fail("this CPU cannot run the instruction set '", name, "'; it can run ", names);
+}
+
+template <class Args>
+void run_rows(void (*Kernels::*op)(const Args&, int64_t, int64_t), const Args& args, int64_t rows,
+              int64_t row_elements) {
+  if (rows == 0 || row_elements == 0) return;
+  const auto kernel = active_set.load()->kernels->*op;
+  const int64_t grain = std::max<int64_t>(kElementsPerThread / row_elements, 1);
+  if (rows < 2 * grain) return kernel(args, 0, rows);
+  torch::stable::parallel_for(0, rows, grain, [&](int64_t begin, int64_t end) { kernel(args, begin, end); });
+}
+
+void require_eps(double eps) { require(eps >= 0, "eps must not be negative, got ", eps); }
+
+// The kernel gets a copy of the positions, so the rows that it reads are the ones that were checked.
+std::vector<std::array<int64_t, 3>> checked_positions(const Argument& positions, int64_t tokens, int64_t table_rows) {
+  positions.require_type({ScalarType::Long, ScalarType::Int});
+  const bool one_row = positions.rank() == 1;
+  one_row ? positions.require_shape("[tokens]", {tokens}) : positions.require_shape("[3, tokens]", {3, tokens});
+  const int64_t axis_stride = one_row ? 0 : positions.stride(0), token_stride = positions.stride(one_row ? 0 : 1);
+
+  std::vector<std::array<int64_t, 3>> checked(tokens);
+  for (int64_t token = 0; token < tokens; ++token) {
+    for (int axis = 0; axis < 3; ++axis) {
+      const int64_t offset = axis * axis_stride + token * token_stride;
+      const int64_t position = positions.type() == ScalarType::Long
+                                   ? static_cast<const int64_t*>(positions.data())[offset]
+                                   : static_cast<const int32_t*>(positions.data())[offset];
+      require(position >= 0 && position < table_rows, "position ", position, " of token ", token,
+              " is outside cos_sin_cache, which has ", table_rows, " rows");
+      checked[token][axis] = position;
+    }
+  }
+  return checked;
+}
+
+std::array<int64_t, 3> checked_sections(const std::vector<int64_t>& sections, int64_t half) {
+  const auto fits = [&](int64_t count) { return count >= 0 && count <= half; };
+  require(
+      sections.size() == 3 && std::ranges::all_of(sections, fits) && sections[0] + sections[1] + sections[2] == half,
+      "sections must be three counts that add up to ", half, ", half the rotary size, got ", List{sections});
+  return {sections[0], sections[1], sections[2]};
+}
+
+Argument as_heads(Argument x, int64_t tokens, int64_t head_size) {
+  if (x.rank() == 2) x.split_heads(head_size);
+  x.require_shape("[tokens, heads, head_size]", {tokens, kAny, head_size});
+  return x;
+}
+
+template <bool InPlace>
+auto mrope(const Tensor& positions_tensor, const Tensor& query_tensor, const Tensor& key_tensor,
+           const Tensor& table_tensor, int64_t head_size, const std::vector<int64_t>& sections, bool interleaved,
+           const std::optional<Tensor>& q_norm_weight, const std::optional<Tensor>& k_norm_weight,
+           double norm_weight_offset, double eps) -> std::conditional_t<InPlace, void, std::tuple<Tensor, Tensor>> {
+  constexpr Access access = InPlace ? Access::kWrite : Access::kRead;
+  const Argument query("query", query_tensor, access), key("key", key_tensor, access);
+  const Argument positions("positions", positions_tensor), table("cos_sin_cache", table_tensor);
+
+  require(head_size > 0, "head_size must be positive, got ", head_size);
+  require_eps(eps);
+  const Argument query_heads = as_heads(query, kAny, head_size);
+  const int64_t tokens = query.size(0);
+  const Argument key_heads = as_heads(key, tokens, head_size);
+  MropeOperand query_operand{.in = query_heads.input<3>(), .heads = query_heads.size(1)};
+  key.require_type({query.type()});
+  MropeOperand key_operand{.in = key_heads.input<3>(), .heads = key_heads.size(1)};
+  if (InPlace) query.require_apart_from(key);
+
+  const auto require_constant = [&](const Argument& constant) {
+    constant.require_type({query.type(), ScalarType::Float});
+    if (InPlace) query.require_apart_from(constant), key.require_apart_from(constant);
+  };
+  const auto norm_weight = [&](const char* name, const std::optional<Tensor>& tensor) {
+    if (!tensor) return Input<1>{};
+    const Argument weight(name, *tensor);
+    weight.require_shape("[head_size]", {head_size});
+    require_constant(weight);
+    return weight.input<1>();
+  };
+  query_operand.norm_weight = norm_weight("q_norm_weight", q_norm_weight);
+  key_operand.norm_weight = norm_weight("k_norm_weight", k_norm_weight);
+
+  table.require_shape("[positions, rotary_size]", {kAny, kAny});
+  require_constant(table);
+  const int64_t rotary_size = table.size(1), half = rotary_size / 2;
+  require(rotary_size > 0 && rotary_size % 2 == 0 && rotary_size <= head_size,
+          "cos_sin_cache's width must be even and from 2 to head_size ", head_size, ", got ", rotary_size);
+  const auto token_positions = checked_positions(positions, tokens, table.size(0));
+
+  MropeArgs args{
+      .positions = token_positions.data(),
+      .operands = {query_operand, key_operand},
+      .table = table.input<2>(),
+      .head_size = head_size,
+      .rotary_size = rotary_size,
+      .sections = positions.rank() == 1 ? std::array<int64_t, 3>{half, 0, 0} : checked_sections(sections, half),
+      .interleaved = interleaved,
+      .norm_weight_offset = static_cast<float>(norm_weight_offset),
+      .eps = static_cast<float>(eps),
+  };
+  const auto run = [&](const Argument& query_out, const Argument& key_out) {
+    args.operands[0].out = query_out.output<3>();
+    args.operands[1].out = key_out.output<3>();
+    run_rows(&Kernels::mrope, args, tokens, (query_operand.heads + key_operand.heads) * head_size);
+  };
+  if constexpr (InPlace) {
+    run(query_heads, key_heads);
+  } else {
+    Tensor query_out = query.new_contiguous(), key_out = key.new_contiguous();
+    run(as_heads({"query", query_out, Access::kWrite}, tokens, head_size),
+        as_heads({"key", key_out, Access::kWrite}, tokens, head_size));
+    return {std::move(query_out), std::move(key_out)};
+  }
+}
+
+void rotary_pack(const Tensor& qkv_tensor, const Tensor& cos_sin_tensor, const Tensor& out_tensor) {
+  const Argument out("out", out_tensor, Access::kWrite), qkv("qkv", qkv_tensor), cos_sin("cos_sin", cos_sin_tensor);
+
+  qkv.require_shape("[patches, 3, heads, size]", {kAny, 3, kAny, kAny});
+  const int64_t patches = qkv.size(0), heads = qkv.size(2), size = qkv.size(3);
+  require(size > 0 && size % 2 == 0, "qkv's head size must be even and positive, got ", size);
+  cos_sin.require_shape("[patches, size]", {patches, size});
+  cos_sin.require_type({ScalarType::Float});
+  out.require_shape("[windows, patches, 3, window_heads, padded_size]", {kAny, patches, 3, kAny, kAny});
+  out.require_type({qkv.type()});
+  const int64_t windows = out.size(0), window_heads = out.size(3), padded_size = out.size(4);
+  require(window_heads <= heads, "out has ", window_heads, " heads a window, but qkv has only ", heads);
+  require(padded_size >= size, "out's head size ", padded_size, " is less than qkv's ", size);
+  out.require_apart_from(qkv);
+  out.require_apart_from(cos_sin);
+
+  const RotaryPackArgs args{
+      .qkv = qkv.input<4>(),
+      .cos_sin = cos_sin.input<2>(),
+      .out = out.output<5>(),
+      .heads = heads,
+      .size = size,
+      .windows = windows,
+      .window_heads = window_heads,
+      .padded_size = padded_size,
+  };
+  run_rows(&Kernels::rotary_pack, args, patches, windows * 3 * window_heads * padded_size);
+}
+
+Tensor add_layer_norm(const Tensor& residual_tensor, const Tensor& delta_tensor, const Tensor& weight_tensor,
+                      const Tensor& bias_tensor, double eps) {
+  const Argument residual("residual", residual_tensor, Access::kWrite), delta("delta", delta_tensor);
+  const Argument weight("weight", weight_tensor), bias("bias", bias_tensor);
+
+  residual.require_shape("[patches, width]", {kAny, kAny});
+  const int64_t patches = residual.size(0), width = residual.size(1);
+  delta.require_shape("[patches, width]", {patches, width});
+  delta.require_type({residual.type()});
+  weight.require_shape("[width]", {width});
+  weight.require_type({residual.type(), ScalarType::Float});
+  bias.require_shape("[width]", {width});
+  bias.require_type({weight.type()});
+  require_eps(eps);
+  for (const Argument* input : {&delta, &weight, &bias}) residual.require_apart_from(*input);
+
+  Tensor out = residual.new_contiguous();
+  const AddLayerNormArgs args{
+      .residual = residual.output<2>(),
+      .delta = delta.input<2>(),
+      .weight = weight.input<1>(),
+      .bias = bias.input<1>(),
+      .out = Argument("out", out, Access::kWrite).output<2>(),
+      .width = width,
+      .eps = static_cast<float>(eps),
+  };
+  run_rows(&Kernels::add_layer_norm, args, patches, width);
+  return out;
+}
+
+}  // namespace
+
+#define MROPE_SETTINGS                                                                             \
+  "Tensor cos_sin_cache, int head_size, int[] sections, bool interleaved, Tensor? q_norm_weight, " \
+  "Tensor? k_norm_weight, float norm_weight_offset, float eps"
+
+STABLE_TORCH_LIBRARY(vllm_ascend_vit_cpu, library) {
+  library.def("mrope(Tensor positions, Tensor query, Tensor key, " MROPE_SETTINGS ") -> (Tensor, Tensor)");
+  library.def("mrope_(Tensor positions, Tensor(a!) query, Tensor(b!) key, " MROPE_SETTINGS ") -> ()");
+  library.def("rotary_pack(Tensor qkv, Tensor cos_sin, Tensor(a!) out) -> ()");
+  library.def("add_layer_norm(Tensor(a!) residual, Tensor delta, Tensor weight, Tensor bias, float eps) -> Tensor");
+  library.def("instruction_sets() -> str[]");
+  library.def("use_instruction_set(str name) -> str");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(vllm_ascend_vit_cpu, CPU, library) {
+  library.impl("mrope", TORCH_BOX(&mrope<false>));
+  library.impl("mrope_", TORCH_BOX(&mrope<true>));
+  library.impl("rotary_pack", TORCH_BOX(&rotary_pack));
+  library.impl("add_layer_norm", TORCH_BOX(&add_layer_norm));
+}
+
+// These take no tensor, so there is no device to dispatch on.
+STABLE_TORCH_LIBRARY_IMPL(vllm_ascend_vit_cpu, CompositeExplicitAutograd, library) {
+  library.impl("instruction_sets", TORCH_BOX(&instruction_set_names));
+  library.impl("use_instruction_set", TORCH_BOX(&use_instruction_set));
+}
+
+}  // namespace vit
+
+// The module is empty: importing it loads the library, which registers the ops.
+PyMODINIT_FUNC PyInit__C() {
+  static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_C"};
+  return PyModule_Create(&module);
+}

@@ -1,0 +1,35 @@
+// The kernels for AVX2, on eight lanes.
+#ifdef __x86_64__
+#include "target.h"
+
+VIT_BEGIN_TARGET("avx2,fma,f16c")
+#include "layer_norm.h"
+#include "rotary.h"
+
+namespace vit {
+namespace {
+
+struct Avx2 : Vectors<8> {
+  static Floats widen(Shorts x, BFloat16) { return (Floats)((Words)_mm256_cvtepu16_epi32((__m128i)x) << 16); }
+  static Floats widen(Shorts x, Float16) { return _mm256_cvtph_ps((__m128i)x); }
+
+  static Shorts narrow(Floats x, BFloat16) {
+    const __m256i bits = (__m256i)bfloat16_bits(x);
+    return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
+  }
+  static Shorts narrow(Floats x, Float16) { return (Shorts)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+
+  static float add_lanes(Floats x) {
+    const __m128 four = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+    const __m128 two = four + _mm_movehl_ps(four, four);
+    return two[0] + two[1];
+  }
+};
+
+}  // namespace
+
+const Kernels kAvx2Kernels = {mrope<Avx2>, rotary_pack<Avx2>, add_layer_norm<Avx2>};
+
+}  // namespace vit
+VIT_END_TARGET
+#endif
