@@ -71,15 +71,17 @@ def _vllm_ascend_mrope(
     head_size: int,
     sections: Sequence[int],
     interleaved: bool,
-    q_norm_weight: Tensor,
-    k_norm_weight: Tensor,
+    q_norm_weight: Tensor | None,
+    k_norm_weight: Tensor | None,
     norm_weight_offset: float,
     eps: float,
     in_place: bool,
 ) -> tuple[Tensor, Tensor]:
+    if q_norm_weight is None or k_norm_weight is None:
+        raise ValueError(f"{VLLM_ASCEND_OP} needs both norm weights; pin another mrope kernel to give only one")
     q, k = query.flatten(1), key.flatten(1)
     q_weight, k_weight = (
-        weight.float() + norm_weight_offset if norm_weight_offset else weight
+        weight.float() + norm_weight_offset if norm_weight_offset else weight.contiguous()
         for weight in (q_norm_weight, k_norm_weight)
     )
     rotated_query, rotated_key, _, _ = getattr(torch.ops.vllm, VLLM_ASCEND_OP)(
@@ -104,6 +106,7 @@ def candidates(spec: MropeSpec) -> list[Candidate]:
     offered = []
     if spec.sections in NPU_MROPE_SECTIONS:  # their rotary sizes are the multiples of 32 that the op needs
         offered.append(Candidate("npu_mrope", _npu_mrope))
-    if spec.normed and hasattr(torch.ops.vllm, VLLM_ASCEND_OP):  # registered when vllm-ascend's worker starts
+    # vllm-ascend registers its op when a worker starts.
+    if spec.normed and spec.sections and hasattr(torch.ops.vllm, VLLM_ASCEND_OP):
         offered.append(Candidate(VLLM_ASCEND_OP, _vllm_ascend_mrope))
     return offered

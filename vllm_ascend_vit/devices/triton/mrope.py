@@ -11,9 +11,9 @@ from vllm_ascend_vit.devices.triton.tiles import kernel, load_fp32, store_rotate
 
 
 @triton.jit
-def _norm_scales(
+def _norm_scales(  # noqa: ANN202
     weight: tl.tensor, offset: tl.tensor, half: tl.tensor, rest: tl.tensor, HALF: tl.constexpr, SIZE: tl.constexpr
-):  # noqa: ANN202 (Triton 3.2 has no tuple type)
+):
     """A norm's weight, cut like a head: the rotated halves and the rest. Unused without a weight."""
     low, high, tail = offset, offset, offset
     if weight is not None:
@@ -170,6 +170,7 @@ def mrope(
     results = (query, key) if in_place else (query.new_empty(query.shape), key.new_empty(key.shape))
     q, k, q_out, k_out = (x if x.ndim == 3 else x.unflatten(1, (-1, head_size)) for x in (query, key, *results))
     half = cos_sin_cache.shape[1] // 2
+    _, height_section, width_section = sections or (half, 0, 0)
     tile = launcher.tile_rows(head_size)
     launcher.launch(
         mrope_kernel,
@@ -180,8 +181,8 @@ def mrope(
         key=k,
         query_out=q_out,
         key_out=k_out,
-        query_weight=q_norm_weight,
-        key_weight=k_norm_weight,
+        query_weight=None if q_norm_weight is None else q_norm_weight.contiguous(),
+        key_weight=None if k_norm_weight is None else k_norm_weight.contiguous(),
         weight_offset=float(norm_weight_offset),
         eps=float(eps),
         tokens=len(q),
@@ -205,8 +206,8 @@ def mrope(
         KEY_TILE=min(tile, block(k.shape[1])),
         SIZE=head_size,
         HALF=half,
-        HEIGHT_SECTION=sections[1],
-        WIDTH_SECTION=sections[2],
+        HEIGHT_SECTION=height_section,
+        WIDTH_SECTION=width_section,
         INTERLEAVED=interleaved,
         HALF_BLOCK=block(half),
         REST_BLOCK=block(head_size - 2 * half),

@@ -1,0 +1,38 @@
+# Everything of the Ascend back end that can be checked without an NPU. Also needs micromamba, for MLIR.
+
+MLIR := .tools/mlir
+ASCEND_ENVS := .venv-ascend-stable .venv-ascend-next
+# torch's CPU build is not on PyPI. It comes from pip's local wheels if there are any, else from PyTorch's index.
+CPU_TORCH := $(if $(PIP_FIND_LINKS),$(addprefix --find-links ,$(PIP_FIND_LINKS)),--torch-backend cpu)
+
+# $(call ascend-pytest,ENVIRONMENT,INTERPRET,NAMES). Triton interprets or compiles for a whole process, never both.
+ascend-pytest = PATH=$(CURDIR)/$(MLIR)/bin:$$PATH LD_LIBRARY_PATH=$(CURDIR)/$(1)/link-stubs \
+	TORCH_DEVICE_BACKEND_AUTOLOAD=0 TRITON_INTERPRET=$(2) \
+	$(1)/bin/python -m pytest --confcutdir=tests/ascend $(3:%=tests/ascend/test_%.py) $(ARGS)
+
+.PHONY: env-ascend test-ascend
+
+env-ascend: env $(ASCEND_ENVS:%=%/.package) $(MLIR)/bin/mlir-opt
+
+test-ascend: env-ascend ## Check the NPU and GPU code without the hardware; ARGS goes to pytest
+	$(call ascend-pytest,.venv-ascend-stable,0,lowering)
+	$(call ascend-pytest,.venv-ascend-next,0,lowering ascend_compiler)
+	$(call ascend-pytest,.venv,0,cuda_compiler gpu_attention)
+	$(call ascend-pytest,.venv-ascend-stable,1,kernels tower beside_vllm_ascend)
+	$(call ascend-pytest,.venv-ascend-next,1,kernels tower beside_vllm_ascend)
+
+$(MLIR)/bin/mlir-opt: | $(UV)
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(MLIR) --override-channels -c conda-forge mlir=19 llvm-tools=19
+
+# The pins are also overrides: vLLM's wheel and vllm-ascend ask for different versions of torch.
+$(ASCEND_ENVS:%=%/.requirements): .venv-ascend-%/.requirements: \
+		scripts/ascend/%.txt scripts/ascend/excludes.txt scripts/ascend/link_stubs.py pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python 3.11 $(@D)
+	$(UV) pip install --quiet --python $(@D) $(CPU_TORCH) --overrides $< --excludes scripts/ascend/excludes.txt \
+		-r $< -r pyproject.toml pytest
+	$(@D)/bin/python scripts/ascend/link_stubs.py $(@D)/link-stubs
+	touch $@
+
+$(ASCEND_ENVS:%=%/.package): %/.package: %/.requirements $(EDITABLE)/.built
+	$(UV) pip install --quiet --python $* --no-deps --reinstall $(EDITABLE)/*.whl
+	touch $@

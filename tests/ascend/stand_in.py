@@ -1,0 +1,132 @@
+"""An NPU made of CPU tensors.
+
+Calls go through the real torch_npu schemas to the functions below, which refuse what Huawei's documentation does
+not allow. They are written from that documentation, not from our references, and compute in float64. A function
+has no parameter for an option that it doesn't model, so passing one is an error.
+"""
+
+from functools import cache
+from importlib import import_module
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+
+from vllm_ascend_vit.devices.npu import TILE_ELEMENTS, Npu
+from vllm_ascend_vit.devices.triton.launcher import Launcher
+
+
+def _rotate(x, cos, sin):
+    low, high = x.double().chunk(2, dim=-1)
+    return (x.double() * cos + torch.cat([-high, low], dim=-1) * sin).to(x.dtype)
+
+
+def npu_rotary_mul(x, cos, sin):
+    batch, length, heads, size = x.shape
+    assert x.numel() and batch < 1000 and heads < 1000 and size < 896 and size % 2 == 0
+    assert cos.shape == sin.shape == (1, length, 1, size) and x.dtype == cos.dtype == sin.dtype
+    return _rotate(x, cos, sin)
+
+
+def npu_mrope(positions, query, key, table, head_size, *, mrope_section, rotary_mode="half", cache_mode="default"):
+    assert query.ndim == key.ndim == table.ndim == 2 and query.dtype == key.dtype == table.dtype
+    assert positions.is_contiguous() and positions.min() >= 0 and positions.max() < len(table)
+    rotary = table.shape[1]
+    assert rotary % 32 == 0 and rotary_mode == "half" and cache_mode in ("default", "interleave")
+    rows = table[positions].unflatten(-1, (2, -1))
+    if positions.ndim == 1:
+        assert mrope_section == [0, 0, 0]
+    else:
+        assert mrope_section in ([16, 24, 24], [24, 20, 20], [8, 12, 12]) and 2 * sum(mrope_section) == rotary
+        if cache_mode == "default":
+            rows = torch.cat([part[axis] for axis, part in enumerate(rows.split(mrope_section, dim=-1))], dim=-1)
+        else:
+            for axis in (1, 2):
+                rows[0, ..., axis : 3 * mrope_section[axis] : 3] = rows[axis, ..., axis : 3 * mrope_section[axis] : 3]
+            rows = rows[0]
+    cos, sin = rows.repeat(1, 1, 2).split(1, dim=1)
+    heads = (x.unflatten(1, (-1, head_size)) for x in (query, key))
+    return tuple(torch.cat([_rotate(x[..., :rotary], cos, sin), x[..., rotary:]], dim=-1).flatten(1) for x in heads)
+
+
+def npu_rms_norm(x, gamma, epsilon=1e-6):
+    assert gamma.shape == x.shape[-1:] and gamma.dtype == x.dtype
+    inverse = (x.double().square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return (x * inverse * gamma).to(x.dtype), inverse.float()
+
+
+def npu_add_layer_norm(x1, x2, gamma, beta, epsilon=1e-5, additional_output=False):
+    assert x1.numel() and x1.shape == x2.shape and x1.dtype == x2.dtype == gamma.dtype == beta.dtype
+    total = x1.double() + x2
+    normed, mean, inverse = torch.native_layer_norm(total, gamma.shape, gamma.double(), beta.double(), epsilon)
+    total = total if additional_output else torch.full_like(total, torch.nan)
+    return normed.to(x1.dtype), mean.float(), inverse.float(), total.to(x1.dtype)
+
+
+def npu_gelu(x, *, approximate="none"):
+    return F.gelu(x.double(), approximate=approximate).to(x.dtype)
+
+
+def varlen_attention(query, key, value, query_offsets, key_offsets, scale):
+    """Rows outside the offsets are left NaN."""
+    out = torch.full(query.shape, torch.nan, dtype=query.dtype)
+    for queries, keys in zip(pairwise(query_offsets), pairwise(key_offsets), strict=True):
+        queries, keys = slice(*queries), slice(*keys)
+        scores = torch.einsum("qhd,khd->hqk", query[queries].double(), key[keys].double()) * scale
+        out[queries] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), value[keys].double())
+    return out
+
+
+def _tnd_attention(query, key, value, heads, layout, query_ends, key_ends, scale):
+    assert layout == "TND" and query.dtype == key.dtype == value.dtype and key.shape == value.shape
+    assert query.shape[1:] == key.shape[1:] and query.shape[1] == heads <= 256
+    assert query_ends[-1] == len(query) > 0 and key_ends[-1] == len(key)
+    return varlen_attention(query, key, value, [0, *query_ends], [0, *key_ends], scale)
+
+
+def npu_fused_infer_attention_score(
+    query, key, value, *, actual_seq_lengths, actual_seq_lengths_kv, input_layout, num_heads=1, scale=1.0, **options
+):
+    assert query.dtype in (torch.float16, torch.bfloat16) and query.shape[2] in (64, 128, 192)
+    assert max(len(query), len(key)) <= 65536 and len(actual_seq_lengths) <= 4096
+    assert options == {"num_key_value_heads": num_heads, "block_size": 128}
+    ends = (actual_seq_lengths, actual_seq_lengths_kv)
+    return _tnd_attention(query, key, value, num_heads, input_layout, *ends, scale), torch.empty(0)
+
+
+def npu_fusion_attention(query, key, value, heads, layout, *options):
+    pse, padding_mask, mask, scale, keep_prob, _, _, _, prefix, query_ends, key_ends = options
+    assert pse is padding_mask is mask is prefix is None and keep_prob == 1
+    assert query.shape[2] <= 768 and max(len(query), len(key)) <= 2**20 and len(query_ends) <= 1024
+    out = _tnd_attention(query, key, value, heads, layout, query_ends, key_ends, scale)
+    return out, torch.empty(0), torch.empty(0), torch.empty(0), 0, 0, 0
+
+
+@cache
+def _register():
+    import_module("torch_npu")
+    library = torch.library.Library("npu", "IMPL")
+    for name, function in globals().items():
+        if name.startswith("npu_"):
+            library.impl(name, function, "CPU")
+    return library
+
+
+class StandInNpu(Npu):
+    """Offers exactly the NPU's candidates. Only what asks the driver is replaced."""
+
+    type = "cpu"
+    collective_backend = "gloo"
+    timing_rows = 16  # interpreted kernels are slow, and their times mean nothing
+
+    def __init__(self):
+        _register()
+
+    def is_available(self):
+        return True
+
+    def name(self):
+        return "Ascend910B1"
+
+    def launcher(self):
+        return Launcher(TILE_ELEMENTS, programs=3)
