@@ -70,7 +70,7 @@ def _placeholder_cann():
 
 def ascend_compiler_output(launch, chip):
     """Run Huawei's compiler. Its last step, which writes the device binary, needs CANN and so always fails."""
-    with _placeholder_cann(), pytest.raises(Exception) as stopped:  # noqa: B017 (each release has its own error type)
+    with _placeholder_cann(), pytest.raises(Exception) as stopped:
         compile_launch(launch, GPUTarget("npu", chip, 0))
     return str(stopped.value)
 
