@@ -68,6 +68,10 @@ class Device:
     collective_backend: str
     row_tile: int | None = None
     """Rows that go through a block's linear layers at a time; None is all of them."""
+    timing_rows: int = 4096
+    """Rows on which the self-check times candidates: enough that launches don't decide."""
+    synchronous: bool = False
+    """Whether reading a tensor's value costs no wait."""
 
     def is_available(self) -> bool:
         module = getattr(torch, self.type, None)
@@ -93,12 +97,12 @@ class Device:
         return "gpu"
 
     def tower_candidates(self, op: str, spec: TowerSpec) -> list[Candidate]:
-        """Kernels for `attention`, `rotary_pack` or `add_layer_norm` whose limits `spec` is within."""
+        """Kernels for `attention`, `rotary_pack`, `add_layer_norm` or `gelu` whose limits `spec` is within."""
         return []
 
     def mrope_candidates(self, spec: MropeSpec) -> list[Candidate]:
         return []
 
     def pack_linear(self, linear: nn.Linear, gelu: str | None) -> nn.Module | None:
-        """A faster form of a layer whose weights we own, with GELU ("tanh" or "none") applied; None if there is none."""
+        """A faster form of a layer whose weights we own, ending in a GELU of that `approximate` if given."""
         return None

@@ -1,0 +1,1 @@
+"""Each op's reference, and the self-check that picks a kernel for it."""

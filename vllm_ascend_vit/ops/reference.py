@@ -81,6 +81,11 @@ def add_layer_norm(residual: Tensor, delta: Tensor, weight: Tensor, bias: Tensor
     return F.layer_norm(residual, weight.shape, weight, bias, eps), residual
 
 
+def gelu(x: Tensor) -> Tensor:
+    """The tanh form. The result may overwrite `x`."""
+    return torch.ops.aten.gelu_(x, approximate="tanh")
+
+
 def attention(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, scale: float, out: Tensor) -> None:
     """Unmasked attention within each frame. No frame is empty.
 

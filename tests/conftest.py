@@ -1,0 +1,31 @@
+import pytest
+
+from tests.support.checkpoints import random_checkpoint
+from tests.support.groups import Groups
+from vllm_ascend_vit.settings import settings
+
+
+@pytest.fixture(scope="session")
+def groups():
+    pool = Groups()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Four heads of 72."""
+    return random_checkpoint(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def set_settings(monkeypatch):
+    """Set VLLM_ASCEND_VIT_* variables, by the rest of their names, for one test in this process."""
+
+    def change(**values):
+        for name, value in values.items():
+            monkeypatch.setenv(f"VLLM_ASCEND_VIT_{name}", value)
+        settings.cache_clear()
+
+    yield change
+    settings.cache_clear()

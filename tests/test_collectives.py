@@ -1,0 +1,116 @@
+import pytest
+import torch
+
+from tests.support.groups import error_of
+from tests.support.observers import Observer
+from vllm_ascend_vit.collectives import all_to_all_3d, all_to_all_4d, gather_and_unpad, pad_and_shard
+
+RANKS = [1, 2, 3, 4, 8]
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def distinct(*shape, dtype):
+    """No two elements are equal, even in 16 bits: they are consecutive bit patterns."""
+    count = torch.Size(shape).numel()
+    assert count < 30000
+    return torch.arange(1, count + 1, dtype=torch.int32 if dtype.itemsize == 4 else torch.int16).view(dtype).view(shape)
+
+
+def same_bits(a, b):
+    return a.shape == b.shape and torch.equal(
+        *(x.flatten().view(torch.uint8) for x in (a.contiguous(), b.contiguous()))
+    )
+
+
+def exchange(group, function, shards, is_seq_to_head, **options):
+    with Observer() as observer:
+        result = function(shards[group.rank()], is_seq_to_head, group, **options)
+    return result, [message.smallest_split for message in observer.messages]
+
+
+def check_both_ways(groups, function, whole, lengths, head_counts, **options):
+    by_rows, by_heads = whole.split(lengths, dim=-3), whole.split(head_counts, dim=-2)
+    # Each direction starts from the truth, so two mistakes cannot cancel.
+    for given, wanted, is_seq_to_head in ((by_rows, by_heads, True), (by_heads, by_rows, False)):
+        results = groups.run(len(lengths), exchange, function, given, is_seq_to_head, **options)
+        for (got, splits), expected in zip(results, wanted, strict=True):
+            assert same_bits(got, expected)
+            assert len(splits) == 1
+            assert splits[0] > 0
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("ranks", RANKS)
+@pytest.mark.parametrize(("function", "batch"), [(all_to_all_4d, (2,)), (all_to_all_3d, ())])
+def test_even_shards(groups, function, batch, ranks, dtype):
+    whole = distinct(*batch, 3 * ranks, 2 * ranks, 5, dtype=dtype)
+    check_both_ways(groups, function, whole, [3] * ranks, [2] * ranks)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("lengths", "head_counts"),
+    [
+        ([5], [3]),
+        ([4, 1], [2, 1]),
+        ([2, 7, 3], [6, 5, 5]),
+        ([3, 0, 2, 0], [1, 1, 0, 0]),
+        ([0, 0], [1, 1]),
+        ([1, 2, 3, 4, 0, 1, 2, 3], [3, 3, 3, 3, 2, 2, 2, 2]),
+    ],
+)
+@pytest.mark.parametrize(("function", "batch"), [(all_to_all_4d, (3,)), (all_to_all_3d, ())])
+def test_uneven_shards(groups, function, batch, lengths, head_counts, dtype):
+    whole = distinct(*batch, sum(lengths), sum(head_counts), 4, dtype=dtype)
+    check_both_ways(groups, function, whole, lengths, head_counts, seq_lens=lengths, num_heads=sum(head_counts))
+
+
+def shard_and_gather(group, x, multiple):
+    shard = pad_and_shard(x, group, multiple)
+    return shard, gather_and_unpad(shard, len(x), group)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("ranks", RANKS)
+@pytest.mark.parametrize(("length", "multiple"), [(24, 1), (13, 1), (13, 4), (1, 4), (0, 1)])
+def test_pad_shard_and_gather(groups, ranks, length, multiple, dtype):
+    x = distinct(length, 3, dtype=dtype)
+    shards, gathered = zip(*groups.run(ranks, shard_and_gather, x, multiple), strict=True)
+    (shard_length,) = {len(shard) for shard in shards}
+    assert shard_length % multiple == 0
+    assert length <= shard_length * ranks < length + ranks * multiple
+    assert same_bits(torch.cat(shards), torch.cat([x, x.new_zeros(shard_length * ranks - length, 3)]))
+    assert all(same_bits(whole, x) for whole in gathered)
+
+
+def test_no_group_is_one_rank():
+    x = distinct(2, 5, 3, 4, dtype=torch.float32)
+    assert same_bits(all_to_all_4d(x, True, None), x)
+    assert same_bits(all_to_all_3d(x[0], False, None), x[0])
+    assert same_bits(gather_and_unpad(pad_and_shard(x, None, 4), 2, None), x)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda g: all_to_all_4d(torch.ones(4, 4, 2), True, g), "expected [batch, seq, heads, dim]"),
+        (lambda g: all_to_all_3d(torch.ones(1, 4, 4, 2), True, g), "expected [seq, heads, dim]"),
+        (lambda g: all_to_all_3d(torch.ones(4, 3, 2), True, g), "3 heads don't divide by 2 ranks"),
+        (lambda g: all_to_all_3d(torch.ones(5, 2, 2), False, g), "5 rows don't divide by 2 ranks"),
+        (lambda g: all_to_all_3d(torch.ones(4, 4, 2), True, g, seq_lens=[4]), "for each of 2 ranks"),
+        (lambda g: all_to_all_3d(torch.ones(4, 4, 2), True, g, seq_lens=[9, -1]), "for each of 2 ranks"),
+        (lambda g: all_to_all_3d(torch.ones(4, 4, 2), True, g, seq_lens=[3, 5]), "holds 4 rows of 4 heads"),
+        (lambda g: all_to_all_3d(torch.ones(4, 4, 2), True, g, num_heads=6), "holds 4 rows of 4 heads"),
+        (lambda g: all_to_all_3d(torch.ones(4, 4, 2), False, g, num_heads=5), "holds 4 rows of 4 heads"),
+        (lambda g: pad_and_shard(torch.ones(4), g, 0), "multiple must be at least 1"),
+        (lambda g: gather_and_unpad(torch.ones(4), 9, g), "cannot give 9 rows"),
+    ],
+)
+def test_impossible_shapes_raise_before_any_message(groups, call, message):
+    def attempt(group):
+        with Observer() as observer:
+            return error_of(call, group), observer.messages
+
+    for error, messages in groups.run(2, attempt):
+        assert message in error
+        assert messages == []

@@ -1,0 +1,99 @@
+"""Embeddings from real ranks against transformers'."""
+
+import pytest
+import torch
+
+from tests.support.towers import our_embeddings, our_tower, pixels_for, relative_error, stock_embeddings
+from vllm_ascend_vit import VisionTower
+from vllm_ascend_vit.devices.cpu import Cpu
+from vllm_ascend_vit.planning.profile import BUILT_IN_PROFILES
+
+BATCHES = {
+    "one image": [(1, 14, 22)],
+    "one 32x32 image": [(1, 2, 2)],
+    "five images": [(1, 6, 10)] * 5,
+    "video": [(5, 6, 8)],
+    "mixed": [(1, 4, 6), (3, 2, 18), (1, 26, 18), (1, 2, 2), (2, 10, 6)],
+}
+
+
+def assert_all_match(results, wanted):
+    assert all(torch.equal(result, results[0]) for result in results)
+    assert relative_error(results[0], wanted) < 1e-4
+    assert ((results[0] - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < 1e-4
+
+
+@pytest.mark.parametrize("plan", ["auto", "whole", "shared"])
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5, 8])
+def test_fp32(groups, checkpoint, ranks, batch, plan):
+    results = groups.run(ranks, our_embeddings, checkpoint, BATCHES[batch], plan=plan)
+    assert_all_match(results, stock_embeddings(checkpoint, BATCHES[batch]))
+
+
+@pytest.mark.parametrize("ranks", [3, 5, 6, 8])
+def test_towers_with_different_heads_take_turns_in_one_process(groups, with_heads, ranks):
+    for batch in ("mixed", "one image"):
+        for checkpoint in with_heads.values():
+            results = groups.run(ranks, our_embeddings, checkpoint, BATCHES[batch], plan="shared")
+            assert_all_match(results, stock_embeddings(checkpoint, BATCHES[batch]))
+
+
+def mixed_passes(group, checkpoint, grids, profile):
+    """Free links, so that even these small frames are worth sharing; small tiles, so that they straddle the shard."""
+    tower = VisionTower.from_pretrained(checkpoint, dtype=torch.float32, group=group)
+    runner = tower.adapter.runner
+    runner.settings = runner.settings.model_copy(update={"patch_budget": 150})
+    setup = tower.adapter.setup()
+    setup.cost.__init__(runner.shape, profile, runner.ranks, 4)
+    plan = runner.plan(setup, grids)
+    usual, Cpu.row_tile = Cpu.row_tile, 40
+    try:
+        return tower(pixels_for(grids), grids), [(bool(one.shared), any(one.whole)) for one in plan]
+    finally:
+        Cpu.row_tile = usual
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("ranks", [2, 3, 5])
+def test_several_passes_with_whole_and_shared_frames_together(groups, checkpoint, ranks, overlap):
+    grids = [(1, 26, 18), (ranks + 1, 12, 12), (2 * ranks, 4, 6), (1, 2, 2)]
+    free = {"link_bytes_per_second": {2: 1e10}, "collective_seconds": 0, "launch_seconds": 0, "overlap": overlap}
+    results, kinds = zip(
+        *groups.run(ranks, mixed_passes, checkpoint, grids, BUILT_IN_PROFILES["cpu"].model_copy(update=free)),
+        strict=True,
+    )
+    assert len(kinds[0]) > 1
+    assert (True, True) in kinds[0]
+    assert_all_match(results, stock_embeddings(checkpoint, grids))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_16_bit_error_is_no_more_than_transformers_own(groups, checkpoint, ranks, dtype):
+    grids = BATCHES["mixed"]
+    truth = stock_embeddings(checkpoint, grids)
+    allowed = 1.25 * relative_error(stock_embeddings(checkpoint, grids, dtype), truth)
+    for result in groups.run(ranks, our_embeddings, checkpoint, grids, dtype, plan="shared"):
+        assert result.dtype == dtype
+        assert relative_error(result, truth) <= allowed
+
+
+def test_fp16_activations_in_the_thousands(checkpoint):
+    grids = BATCHES["one image"]
+    pixels = 2000 * pixels_for(grids)
+    truth = stock_embeddings(checkpoint, grids, pixels=pixels)
+    allowed = 1.25 * relative_error(stock_embeddings(checkpoint, grids, torch.float16, pixels), truth)
+    assert relative_error(our_tower(checkpoint, None, torch.float16)(pixels, grids), truth) <= allowed
+
+
+def test_a_still_image_takes_the_summed_kernel_and_gives_the_same(checkpoint):
+    grids = BATCHES["one image"]
+    pixels = pixels_for(grids).view(-1, 3, 2, 256)[:, :, :1].expand(-1, -1, 2, -1).flatten(1)
+    tower = our_tower(checkpoint, None)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        result = tower(pixels, grids)
+    inner_sizes = {event.input_shapes[0][1] for event in profile.events() if event.name == "aten::linear"}
+    assert 768 in inner_sizes
+    assert 1536 not in inner_sizes
+    assert_all_match([result], stock_embeddings(checkpoint, grids, pixels=pixels))

@@ -1,0 +1,86 @@
+"""The CPU: our C++ kernels, and oneDNN for the layers whose weights we own."""
+
+import platform
+from importlib import import_module
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from vllm_ascend_vit.devices.base import Candidate, Device, Lengths, MropeSpec, TowerSpec
+
+_ops = torch.ops.vllm_ascend_vit_cpu
+
+
+def _mrope(positions: Tensor, query: Tensor, key: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    *arguments, in_place = options
+    if not in_place:
+        return _ops.mrope.default(positions, query, key, *arguments)
+    _ops.mrope_.default(positions, query, key, *arguments)
+    return query, key
+
+
+def _add_layer_norm(residual: Tensor, delta: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return _ops.add_layer_norm.default(residual, delta, weight, bias, eps), residual
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, scale: float, out: Tensor) -> None:
+    _ops.attention.default(query, key, value, lengths.queries, lengths.keys, scale, out)
+
+
+class PackedLinear(nn.Module):
+    """A linear layer with its weight in oneDNN's blocked layout, and bias and GELU in the matmul's epilogue."""
+
+    def __init__(self, linear: nn.Linear, gelu: str | None, rows: int) -> None:
+        super().__init__()
+        self.packed_weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), rows)
+        self.bias = linear.bias
+        self.epilogue = ("none", [], "") if gelu is None else ("gelu", [], gelu)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise.default(x, self.packed_weight, self.bias, *self.epilogue)
+
+
+class Cpu(Device):
+    type = "cpu"
+    collective_backend = "gloo"
+    # Keeps every temporary small enough for malloc to reuse; larger ones are mapped afresh and fault in each layer.
+    row_tile = 1024
+    timing_rows = 384
+    synchronous = True
+
+    def __init__(self) -> None:
+        import_module("vllm_ascend_vit._C")
+
+    def count(self) -> None:
+        return None
+
+    def claim(self, local_rank: int, local_ranks: int) -> torch.device:
+        process = psutil.Process()
+        cores = process.cpu_affinity()
+        each = len(cores) // local_ranks
+        if each:
+            process.cpu_affinity(cores[local_rank * each : (local_rank + 1) * each])
+        torch.set_num_threads(max(1, min(each, torch.get_num_threads())))
+        return torch.device("cpu")
+
+    def name(self) -> str:
+        return f"{platform.machine()} CPU ({_ops.instruction_sets()[0]})"
+
+    def profile_name(self) -> str:
+        return "cpu"
+
+    def tower_candidates(self, op: str, spec: TowerSpec) -> list[Candidate]:
+        kernels = {"rotary_pack": _ops.rotary_pack.default, "add_layer_norm": _add_layer_norm}
+        if spec.dtype == torch.bfloat16 and "avx512_bf16" in _ops.instruction_sets():
+            kernels["attention"] = _attention
+        return [Candidate("cpp", kernels[op], ours=True)] if op in kernels else []
+
+    def mrope_candidates(self, spec: MropeSpec) -> list[Candidate]:
+        return [Candidate("cpp", _mrope, ours=True)]
+
+    def pack_linear(self, linear: nn.Linear, gelu: str | None) -> nn.Module | None:
+        if linear.weight.dtype == torch.bfloat16 and "avx512_bf16" in _ops.instruction_sets():
+            return PackedLinear(linear, gelu, self.row_tile)
+        return None

@@ -1,0 +1,70 @@
+"""vLLM's model class, with our tower and mrope put into each instance."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group, get_tp_group
+from vllm.model_executor.models.utils import StageMissingLayer
+
+from vllm_ascend_vit import __version__
+from vllm_ascend_vit.hosts.vllm.attention import attention_layers, fuse_mrope, mrope_obstacle
+from vllm_ascend_vit.hosts.vllm.tower import TowerForward, tower_obstacle
+
+logger = logging.getLogger(__name__)
+
+
+@cache
+def extend(base: Any) -> type:
+    class Extended(base):
+        def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+            obstacle = tower_obstacle(vllm_config)
+            with _replicated_tower(vllm_config, enabled=obstacle is None):
+                super().__init__(vllm_config=vllm_config, prefix=prefix)
+            _report({"tower": _adopt_tower(self, vllm_config, obstacle), "mrope": _adopt_mrope(self)})
+
+    # Speculative decoding and quantisation configs match on the class's name.
+    Extended.__name__, Extended.__qualname__ = base.__name__, base.__qualname__
+    return Extended
+
+
+@contextmanager
+def _replicated_tower(vllm_config: VllmConfig, enabled: bool) -> Iterator[None]:
+    """In `data` mode vLLM builds the tower with whole weights on every rank."""
+    config = vllm_config.model_config.multimodal_config
+    mode = config.mm_encoder_tp_mode
+    if enabled:
+        config.mm_encoder_tp_mode = "data"
+    try:
+        yield
+    finally:
+        config.mm_encoder_tp_mode = mode
+
+
+class _Outcome(NamedTuple):
+    ours: bool
+    detail: str
+
+
+def _adopt_tower(model: Any, vllm_config: VllmConfig, obstacle: str | None) -> _Outcome:
+    if obstacle or isinstance(model.visual, StageMissingLayer):
+        return _Outcome(False, obstacle or "images and videos are turned off")
+    forward = model.visual.forward = TowerForward(model.visual, vllm_config)
+    model.use_data_parallel = False  # or vLLM would deal the images out before they reach us
+    return _Outcome(True, f"{get_tp_group().world_size} rank(s), {forward.setup.kernels}")
+
+
+def _adopt_mrope(model: Any) -> _Outcome:
+    layers = attention_layers(model)
+    obstacle = mrope_obstacle(layers)
+    return _Outcome(False, obstacle) if obstacle else _Outcome(True, f"mrope={fuse_mrope(layers)}")
+
+
+def _report(outcomes: dict[str, _Outcome]) -> None:
+    if get_tp_group().is_first_rank and get_pp_group().is_first_rank:
+        parts = [f"{'our' if ours else 'stock'} {part} ({detail})" for part, (ours, detail) in outcomes.items()]
+        state = f"{__version__} is on" if any(outcome.ours for outcome in outcomes.values()) else "is off"
+        logger.info("vllm-ascend-vit %s: %s", state, ", ".join(parts))

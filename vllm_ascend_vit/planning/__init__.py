@@ -1,0 +1,1 @@
+"""Which rank does what. Pure functions: no tensors and no process group."""

@@ -1,0 +1,74 @@
+"""The cost model: seconds for arithmetic, memory passes, bytes sent, collective latency and kernel launches."""
+
+from collections.abc import Sequence
+from math import gcd
+
+from vllm_ascend_vit.planning.heads import window_heads
+from vllm_ascend_vit.planning.profile import DeviceProfile
+from vllm_ascend_vit.planning.shape import TowerShape
+
+# Four linear layers, two norms, the rotary, attention and GELU.
+_LAUNCHES_PER_BLOCK = 9
+
+
+class CostModel:
+    """Times are for the whole depth of the tower. Terms add: nothing is assumed to overlap."""
+
+    def __init__(self, shape: TowerShape, profile: DeviceProfile, ranks: int, item_size: int) -> None:
+        self.shape, self.profile, self.ranks, self.item_size = shape, profile, ranks, item_size
+        self.link_rate = profile.link_rate(ranks)
+        self._memory_seconds = item_size / profile.memory_bytes_per_second
+
+        self.linear_seconds = 2 * shape.weights_per_patch / profile.linear_flops
+        # Values read and written outside the matmuls: two fused add-and-norms; then the rotary and GELU.
+        self.norm_seconds = shape.depth * 8 * shape.width * self._memory_seconds
+        self.inner_pass_seconds = shape.depth * (6 * shape.width + 2 * shape.mlp_size) * self._memory_seconds
+        self.patch_seconds = self.linear_seconds + self.norm_seconds + self.inner_pass_seconds
+        self.pair_seconds = shape.depth * 4 * shape.width / profile.attention_flops
+
+        self.weight_seconds = shape.weights * self._memory_seconds
+        self.launch_seconds = shape.depth * _LAUNCHES_PER_BLOCK * profile.launch_seconds
+
+        # Q, K and V go out and the attention output comes back.
+        self._bytes_to_a_peer = shape.depth * 4 * window_heads(shape.heads, ranks) * shape.head_size * item_size
+        self._attention_calls = min(3, ranks // gcd(shape.heads, ranks))
+
+    def frame_seconds(self, patches: int) -> float:
+        """One whole frame on one rank."""
+        return patches * (self.patch_seconds + patches * self.pair_seconds)
+
+    def pass_seconds(
+        self, whole_seconds: Sequence[float], shards: Sequence[int], pairs: int, most_patches: int
+    ) -> float:
+        """One pass, from each rank's time in whole frames, its shard, and the shared frames' query-key pairs.
+
+        The exchanges are barriers, so the slowest rank before them and the attention between them add up.
+        """
+        busiest = max(load + shard * self.patch_seconds for load, shard in zip(whole_seconds, shards, strict=True))
+        seconds = busiest + self.weight_seconds + self.launch_seconds + self.gather_seconds(most_patches)
+        if pairs:
+            seconds += pairs * self.pair_seconds / self.ranks + self._exchange_seconds(shards, any(whole_seconds))
+        return seconds
+
+    def _exchange_seconds(self, shards: Sequence[int], beside_whole: bool) -> float:
+        # Each shard goes to every peer, so the largest shard sends most and the smallest receives most.
+        most_rows = max(max(shards) * (self.ranks - 1), sum(shards) - min(shards))
+        # The unpacking takes the first attention call's place. Whole frames add a rotary and an attention.
+        launches = self._attention_calls + 2 * beside_whole
+        unpacking = 2 * max(shards) * self.shape.width * self._memory_seconds
+        per_block = 2 * self.profile.collective_seconds + launches * self.profile.launch_seconds + unpacking
+        return self.shape.depth * per_block + most_rows * self._bytes_to_a_peer / self.link_rate
+
+    def exchange_bytes(self, shared_patches: int) -> int:
+        """Sent between ranks in the blocks, by all ranks together."""
+        return shared_patches * (self.ranks - 1) * self._bytes_to_a_peer
+
+    def gather_bytes(self, most_patches: int) -> int:
+        """Sent by all ranks together. Every shard is padded to the largest."""
+        tokens = most_patches // self.shape.merge_unit
+        return self.ranks * (self.ranks - 1) * tokens * self.shape.embedding_size * self.item_size
+
+    def gather_seconds(self, most_patches: int) -> float:
+        if self.ranks == 1:
+            return 0.0
+        return self.profile.collective_seconds + self.gather_bytes(most_patches) / self.ranks / self.link_rate

@@ -1,0 +1,46 @@
+"""Predicted time and traffic of a plan, and of vLLM's two modes, from the same cost model."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vllm_ascend_vit.planning.cost import CostModel
+from vllm_ascend_vit.planning.plan import Grid, Plan
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    bytes_sent: int
+    """By all ranks together."""
+
+
+def plan_estimate(plan: Plan, cost: CostModel) -> Estimate:
+    sent = sum(
+        cost.exchange_bytes(sum(one.shards)) + cost.gather_bytes(max(map(one.patches, range(cost.ranks))))
+        for one in plan
+    )
+    return Estimate(sum(one.seconds for one in plan), sent)
+
+
+def data_mode_estimate(grids: Sequence[Grid], cost: CostModel) -> Estimate:
+    """vLLM gives each image or video, largest first, to the rank with the fewest patches."""
+    patches, seconds = [0] * cost.ranks, [0.0] * cost.ranks
+    for frames, height, width in sorted(grids, key=lambda grid: grid[0] * grid[1] * grid[2], reverse=True):
+        rank = patches.index(min(patches))
+        patches[rank] += frames * height * width
+        seconds[rank] += frames * cost.frame_seconds(height * width)
+    return Estimate(cost.pass_seconds(seconds, [0] * cost.ranks, 0, max(patches)), cost.gather_bytes(max(patches)))
+
+
+def weights_mode_estimate(grids: Sequence[Grid], cost: CostModel) -> Estimate | None:
+    """vLLM splits every matmul and all-reduces twice a block and once a merger. None where heads don't divide."""
+    shape, ranks = cost.shape, cost.ranks
+    if shape.heads % ranks:
+        return None
+    patches = sum(frames * height * width for frames, height, width in grids)
+    pairs = sum(frames * (height * width) ** 2 for frames, height, width in grids)
+    reduced = 2 * shape.depth * patches * shape.width + patches // shape.merge_unit * shape.embedding_size
+    sent = 2 * (ranks - 1) * reduced * cost.item_size
+    collectives = (2 * shape.depth + 1 + len(shape.deepstack)) * (ranks > 1)
+    split = patches * (cost.linear_seconds + cost.inner_pass_seconds) + pairs * cost.pair_seconds + cost.weight_seconds
+    repeated = patches * cost.norm_seconds + cost.launch_seconds + collectives * cost.profile.collective_seconds
+    return Estimate((split + sent / cost.link_rate) / ranks + repeated, sent)

@@ -1,0 +1,161 @@
+"""Start ranks on this machine, and run functions on all of them."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from vllm_ascend_vit.devices import find_device
+
+T = TypeVar("T")
+
+COLLECTIVE_TIMEOUT = timedelta(minutes=10)
+
+
+@dataclass(frozen=True)
+class Rank:
+    """What a function that runs on a rank is told about it."""
+
+    index: int
+    count: int
+    device: torch.device
+    group: ProcessGroup
+
+
+class RankError(RuntimeError):
+    """A rank died, or raised something other than a complaint about its input."""
+
+
+class RankPool:
+    """One process a rank, in one process group on loopback. Use it in a `with`.
+
+    The first rank to fail ends all of them at once, and no rank outlives the process that started it.
+    """
+
+    def __init__(self, count: int, device: str | None = None) -> None:
+        kind = find_device(device)
+        if not 1 <= count <= (kind.count() or count):
+            raise ValueError(
+                f"cannot start {count} ranks: this machine has {kind.count() or 'room for 1 or more'} {kind.type}"
+            )
+        self.count = count
+        self._cleanup = ExitStack()
+        # Meeting in a file opens no port; torch's TCP store would listen on every interface.
+        store = Path(self._cleanup.enter_context(TemporaryDirectory(prefix="vllm-ascend-vit-"))) / "store"
+        context = multiprocessing.get_context("spawn")
+        self._pipes: list[Connection] = []
+        self.processes = []
+        for index in range(count):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, index, count, kind.type, store), daemon=True)
+            process.start()
+            theirs.close()
+            for undo in (ours.close, process.join, process.kill):
+                self._cleanup.callback(undo)
+            self._pipes.append(ours)
+            self.processes.append(process)
+
+    def run(self, function: Callable[..., T], *arguments: Any, **options: Any) -> list[T]:
+        """Each rank's `function(rank, *arguments, **options)`, in rank order."""
+        try:
+            return self._run(cloudpickle.dumps((function, arguments, options)))
+        except BaseException:
+            self.close()
+            raise
+
+    def _run(self, task: bytes) -> list[Any]:
+        results: dict[int, Any] = {}
+        index = 0
+        try:
+            for index in range(self.count):
+                self._pipes[index].send_bytes(task)
+            while len(results) < self.count:
+                ready = wait([pipe for index, pipe in enumerate(self._pipes) if index not in results])
+                # Read all that is ready first: a death explains the broken connections that its peers report.
+                replies = {}
+                for index, pipe in enumerate(self._pipes):
+                    if pipe in ready:
+                        replies[index] = cloudpickle.loads(pipe.recv_bytes())
+                results |= replies
+                if any(isinstance(reply, _Failure) for reply in replies.values()):
+                    break
+        except (EOFError, ConnectionError):
+            self.processes[index].join(1)
+            raise RankError(f"rank {index} died with exit code {self.processes[index].exitcode}") from None
+        for reply in results.values():
+            if isinstance(reply, _Failure):
+                raise reply.error from RankError(reply.trace)
+        return [results[index] for index in range(self.count)]
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def __enter__(self) -> "RankPool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+@dataclass
+class _Failure:
+    error: Exception
+    trace: str
+
+    @classmethod
+    def of(cls, error: Exception, index: int) -> "_Failure":
+        """Rebuilt from the message, since a library's exceptions may not survive pickling."""
+        for kind in (ValueError, OSError):
+            if isinstance(error, kind):
+                return cls(kind(str(error)), traceback.format_exc())
+        return cls(RankError(f"rank {index} raised {type(error).__name__}: {error}"), traceback.format_exc())
+
+
+def _serve(pipe: Connection, index: int, count: int, device_type: str, store: Path) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C, and ends us
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    os.environ.update(dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME"), "lo"))
+    rank = None
+    while True:
+        try:
+            task = pipe.recv_bytes()
+        except EOFError:
+            return
+        try:
+            rank = rank or _join(index, count, device_type, store)
+            function, arguments, options = cloudpickle.loads(task)
+            reply = cloudpickle.dumps(function(rank, *arguments, **options))
+        except Exception as error:
+            reply = cloudpickle.dumps(_Failure.of(error, index))
+        pipe.send_bytes(reply)
+
+
+def _join(index: int, count: int, device_type: str, store: Path) -> Rank:
+    kind = find_device(device_type)
+    device = kind.claim(index, count)
+    dist.init_process_group(
+        kind.collective_backend, init_method=store.as_uri(), rank=index, world_size=count, timeout=COLLECTIVE_TIMEOUT
+    )
+    assert dist.group.WORLD is not None
+    return Rank(index, count, device, dist.group.WORLD)
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

@@ -1,0 +1,1 @@
+"""The forward pass, once, for all hosts and devices."""

@@ -1,0 +1,69 @@
+"""Where each patch lies in its frame: its rotary angles, and its place in the learned position table."""
+
+from collections.abc import Sequence
+from threading import Lock
+from typing import NamedTuple
+
+import torch
+from cachetools import LRUCache, cached
+from torch import Tensor
+
+from vllm_ascend_vit.planning.plan import Span
+from vllm_ascend_vit.planning.shape import TowerShape
+
+CACHE_BYTES = 64 << 20
+
+
+class Geometry(NamedTuple):
+    """One row a patch. Nothing here depends on the weights, so a weight reload cannot make it stale."""
+
+    cos_sin: Tensor
+    """fp32 [patches, head_size]: cosines, then sines."""
+    corners: Tensor
+    """[patches, 4]: the rows of the position table around the patch."""
+    weights: Tensor
+    """fp32 [patches, 4]: their bilinear weights."""
+
+    def add_positions(self, patches: Tensor, table: Tensor) -> Tensor:
+        total = patches.float()
+        for corner, weight in zip(self.corners.unbind(1), self.weights.split(1, dim=1), strict=True):
+            total.addcmul_(table.index_select(0, corner).float(), weight)
+        return total.to(patches.dtype)
+
+
+def geometry_of(spans: Sequence[Span], shape: TowerShape, device: torch.device) -> Geometry:
+    frames = [_frame_geometry(span.frame.height, span.frame.width, shape) for span in spans]
+    tables = (
+        torch.cat([table[span.start : span.stop] for span, table in zip(spans, field, strict=True)])
+        for field in zip(*frames, strict=True)
+    )
+    return Geometry(*(table.to(device, non_blocking=True) for table in tables))
+
+
+@cached(LRUCache(CACHE_BYTES, getsizeof=lambda geometry: sum(table.nbytes for table in geometry)), lock=Lock())
+def _frame_geometry(height: int, width: int, shape: TowerShape) -> Geometry:
+    """Kept on the host, outside the memory that vLLM profiles and puts to sleep."""
+    merge, side = shape.merge_size, shape.position_side
+    with torch.device("cpu"):
+        # Patches come one merge unit after another, and row by row inside each.
+        order = (
+            torch.arange(height * width).view(height // merge, merge, width // merge, merge).transpose(1, 2).flatten()
+        )
+        y, x = order // width, order % width
+
+        half = shape.head_size // 2
+        frequencies = 1.0 / shape.rotary_base ** (torch.arange(0, half, 2, dtype=torch.float32) / half)
+        angles = torch.cat([y[:, None] * frequencies, x[:, None] * frequencies], dim=1)
+
+        (rows, row_weights), (columns, column_weights) = _neighbours(height, side), _neighbours(width, side)
+    corners = rows[y, :, None] * side + columns[x, None, :]
+    weights = row_weights[y, :, None] * column_weights[x, None, :]
+    return Geometry(torch.cat([angles.cos(), angles.sin()], dim=1), corners.flatten(1), weights.flatten(1))
+
+
+def _neighbours(count: int, side: int) -> tuple[Tensor, Tensor]:
+    """For `count` points spread over 0 to side - 1, corners aligned: the index on either side, and its weight."""
+    points = torch.linspace(0, side - 1, count, dtype=torch.float32)
+    below = points.long()
+    fraction = points - below
+    return torch.stack([below, (below + 1).clamp(max=side - 1)], dim=1), torch.stack([1 - fraction, fraction], dim=1)
