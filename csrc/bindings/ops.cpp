@@ -8,12 +8,13 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cmath>
+#include <limits>
 #include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
 
+#include "../kernels/attention_tasks.h"
 #include "argument.h"
 
 namespace vit {
@@ -214,6 +215,53 @@ Tensor add_layer_norm(const Tensor& residual_tensor, const Tensor& delta_tensor,
   return out;
 }
 
+void require_lengths(const char* name, const std::vector<int64_t>& lengths, int64_t least, const Argument& tensor) {
+  const int64_t rows = tensor.size(0);
+  int64_t total = 0;
+  for (int64_t length : lengths) {
+    require(length >= least, name, " must each be at least ", least, ", got ", length);
+    require(!__builtin_add_overflow(total, length, &total), name, " overflow when ", length, " is added");
+  }
+  require(total == rows, name, " add up to ", total, ", but ", tensor.name(), " has ", rows, " rows");
+}
+
+void attention(const Tensor& query_tensor, const Tensor& key_tensor, const Tensor& value_tensor,
+               const std::vector<int64_t>& query_lengths, const std::vector<int64_t>& key_lengths, double scale,
+               const Tensor& out_tensor) {
+  const InstructionSet& set = *active_set.load();
+  require(set.kernels->attention, "attention needs the instruction set avx512_bf16, but the one in use is ", set.name);
+  const Argument out("out", out_tensor, Access::kWrite);
+  const Argument query("query", query_tensor), key("key", key_tensor), value("value", value_tensor);
+
+  query.require_shape("[queries, heads, size]", {kAny, kAny, kAny});
+  const int64_t heads = query.size(1), size = query.size(2);
+  key.require_shape("[keys, heads, size]", {kAny, heads, size});
+  value.require_shape("[keys, heads, size]", {key.size(0), heads, size});
+  out.require_shape("[queries, heads, out_size]", {query.size(0), heads, kAny});
+  require(out.size(2) <= size, "out's head size ", out.size(2), " is more than value's ", size);
+  for (const Argument* x : {&query, &key, &value, &out}) x->require_type({ScalarType::BFloat16});
+  for (const Argument* input : {&query, &key, &value}) out.require_apart_from(*input);
+  require(query_lengths.size() == key_lengths.size(), "query_lengths has ", query_lengths.size(),
+          " frames, but key_lengths has ", key_lengths.size());
+  require_lengths("query_lengths", query_lengths, 0, query);
+  require_lengths("key_lengths", key_lengths, 1, key);
+  require(scale >= std::numeric_limits<float>::min() && scale <= std::numeric_limits<float>::max() / 2,
+          "scale must be positive and finite in float32, got ", scale);
+
+  const AttentionArgs args{
+      .query = query.input<3>(),
+      .key = key.input<3>(),
+      .value = value.input<3>(),
+      .out = out.output<3>(),
+      .size = size,
+      .out_size = out.size(2),
+      .scale = static_cast<float>(scale),
+  };
+  if (out.empty()) return;
+  AttentionTasks tasks(query_lengths, key_lengths, heads, torch::stable::get_num_threads());
+  torch::stable::parallel_for(0, tasks.threads(), 1, [&](int64_t, int64_t) { set.kernels->attention(args, tasks); });
+}
+
 }  // namespace
 
 #define MROPE_SETTINGS                                                                             \
@@ -225,6 +273,9 @@ STABLE_TORCH_LIBRARY(vllm_ascend_vit_cpu, library) {
   library.def("mrope_(Tensor positions, Tensor(a!) query, Tensor(b!) key, " MROPE_SETTINGS ") -> ()");
   library.def("rotary_pack(Tensor qkv, Tensor cos_sin, Tensor(a!) out) -> ()");
   library.def("add_layer_norm(Tensor(a!) residual, Tensor delta, Tensor weight, Tensor bias, float eps) -> Tensor");
+  library.def(
+      "attention(Tensor query, Tensor key, Tensor value, int[] query_lengths, int[] key_lengths, float scale, "
+      "Tensor(a!) out) -> ()");
   library.def("instruction_sets() -> str[]");
   library.def("use_instruction_set(str name) -> str");
 }
@@ -234,6 +285,7 @@ STABLE_TORCH_LIBRARY_IMPL(vllm_ascend_vit_cpu, CPU, library) {
   library.impl("mrope_", TORCH_BOX(&mrope<true>));
   library.impl("rotary_pack", TORCH_BOX(&rotary_pack));
   library.impl("add_layer_norm", TORCH_BOX(&add_layer_norm));
+  library.impl("attention", TORCH_BOX(&attention));
 }
 
 // These take no tensor, so there is no device to dispatch on.

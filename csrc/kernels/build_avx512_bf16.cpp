@@ -3,6 +3,7 @@
 #include "target.h"
 
 VIT_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,fma")
+#include "attention.h"
 #include "layer_norm.h"
 #include "rotary.h"
 #include "simd_avx512.h"
@@ -17,7 +18,7 @@ struct Avx512Bf16 : Avx512 {
 
 }  // namespace
 
-const Kernels kAvx512Bf16Kernels = {mrope<Avx512Bf16>, rotary_pack<Avx512Bf16>, add_layer_norm<Avx512Bf16>};
+const Kernels kAvx512Bf16Kernels = {mrope<Avx512Bf16>, rotary_pack<Avx512Bf16>, add_layer_norm<Avx512Bf16>, attention};
 
 }  // namespace vit
 VIT_END_TARGET

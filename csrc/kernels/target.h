@@ -6,18 +6,28 @@
 #pragma once
 
 #ifdef __x86_64__
+// gcc 12.2 warns about the undefined vectors in its own intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <vector>
+#include <numbers>
 
+#include "attention_tasks.h"
 #include "kernels.h"
 #include "scratch.h"
 
 #define VIT_PRAGMA(text) _Pragma(#text)
+// An array stays in registers only if every loop over it is unrolled.
+#define VIT_UNROLLED_FOR VIT_PRAGMA(GCC unroll 16) for
 
 #ifdef __clang__
 #define VIT_BEGIN_TARGET(features) \
