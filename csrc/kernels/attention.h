@@ -24,7 +24,7 @@ class AttentionWorker {
     key_size_ = ceil_div(kKeyBlock * shape_.pairs, kLanes) + 1;
     value_size_ = ceil_div(kKeyBlock / 2 * shape_.columns, kLanes) + 2;
     slot_size_ = key_size_ + value_size_ + ceil_div(kKeyBlock / 2, kLanes);
-    const int64_t weight_size = kKeyBlock / 2 * kMaxVectors;
+    const int64_t score_size = kKeyBlock * kMaxVectors;
 
     const int64_t group = std::min<int64_t>(kQueryGroup, ceil_div(tasks.longest_queries(), kQueryBlock));
     const int64_t key_blocks = ceil_div(tasks.longest_keys(), kKeyBlock);
@@ -32,9 +32,9 @@ class AttentionWorker {
     const int64_t slots = std::min(key_blocks, kept_slots_ + 1);
 
     const int64_t group_size = group * (query_size_ + output_size_);
-    weights_ =
-        static_cast<Pairs*>(thread_scratch_bytes((weight_size + group_size + slots * slot_size_) * sizeof(Pairs)));
-    group_ = weights_ + weight_size;
+    const int64_t size = score_size + group_size + slots * slot_size_;
+    scores_ = static_cast<Floats*>(thread_scratch_bytes(size * sizeof(Floats)));
+    group_ = reinterpret_cast<Pairs*>(scores_ + score_size);
     slots_ = group_ + group_size;
   }
 
@@ -69,11 +69,12 @@ class AttentionWorker {
         if (first_key == 0) {
           Pairs* const memory = group_ + i * (query_size_ + output_size_);
           block = {memory, reinterpret_cast<Floats*>(memory + query_size_), {}, {}};
+          for (Floats& highest : block.highest) highest = Floats{} - std::numeric_limits<float>::max();
           pack_queries(block_queries, vectors, block.queries);
           std::memset(block.outputs, 0, shape_.columns * vectors * sizeof(Floats));
         }
         static constexpr std::array kAttend = {attend_block<1>, attend_block<2>, attend_block<3>, attend_block<4>};
-        kAttend[vectors - 1](shape_, block, keys, first_key == 0, weights_);
+        kAttend[vectors - 1](shape_, block, keys, scores_);
         if (first_key + kKeyBlock >= frame.keys) {
           unpack_outputs(block.outputs, block.totals, vectors, out.slice(i * kQueryBlock, kQueryBlock));
         }
@@ -94,13 +95,13 @@ class AttentionWorker {
       packed_blocks_ = 0;
     }
     if (index >= packed_blocks_) {
-      const int64_t first = frame.first_key + first_key, padded = round_up(block.count, kKeyPadding);
-      pack_keys(head_rows(args_.key, first, block.count, head, args_.size), padded, block.keys);
+      const int64_t first = frame.first_key + first_key;
+      pack_keys(head_rows(args_.key, first, block.count, head, args_.size), round_up(block.count, kKeyPadding),
+                block.keys);
       pack_values(head_rows(args_.value, first, block.count, head, args_.out_size), shape_.columns, block.values);
       constexpr Pair kOne = 0x3f80;
       std::fill_n(block.ones, block.count / 2, kOne | kOne << 16);
-      for (int64_t pair = block.count / 2; pair < padded / 2; ++pair)
-        block.ones[pair] = 2 * pair < block.count ? kOne : 0;
+      if (block.count % 2) block.ones[block.count / 2] = kOne;
       packed_blocks_ = std::min(index + 1, kept_slots_);
     }
     return block;
@@ -109,7 +110,8 @@ class AttentionWorker {
   const AttentionArgs& args_;
   const HeadShape shape_;
   int64_t query_size_, output_size_, key_size_, value_size_, slot_size_, kept_slots_;
-  Pairs *weights_, *group_, *slots_;
+  Floats* scores_;
+  Pairs *group_, *slots_;
   int64_t packed_frame_ = -1, packed_head_ = -1, packed_blocks_ = 0;
 };
 

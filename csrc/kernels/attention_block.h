@@ -1,13 +1,10 @@
 // One block of queries against one block of keys, on AVX-512's bf16 dot product.
 //
 // Scores are held transposed, one query a lane, so softmax never works across lanes and the head size needs no padding.
-// Every other vector instruction delays a dot product, so softmax is kept short:
+// Every other vector instruction delays a dot product, so softmax spends only nine on a vector of scores.
 //
-// - There is no running maximum. A weight is 2^((score - reference) * scale), and bf16 has fp32's range, so any
-//   reference will do that keeps the weights from overflowing or vanishing. It starts at zero. Only when a key block's
-//   total falls out of range does the reference move to that block's highest score, and the block is done again.
-// - So scores need not wait for their block: they turn into weights in the registers that summed them.
-// - The totals add up the weights as rounded to bf16, so a key that dominates comes out exact.
+// Like torch, it rounds the weights to bf16 relative to the highest score so far, whose own weight is then exactly 1.
+// Any nearby reference would avoid overflow and save the search, but has up to a fifth more error on peaked rows.
 #pragma once
 
 #include "attention_packing.h"
@@ -15,7 +12,7 @@
 namespace vit {
 namespace {
 
-// Keys between the two matmuls. Their weights for one query block take 128 bytes each, and should stay in L1.
+// Keys between the two matmuls. Their scores for one query block take 256 bytes each, and should stay in L1.
 constexpr int kKeyBlock = 128;
 
 // Rows of a register tile, by the vectors of queries across it. At least 12 sums keep both pipes full.
@@ -24,9 +21,6 @@ constexpr int value_tile(int vectors) { return vectors > 2 ? 6 : 12; }
 // Wide value tiles cover the columns in steps of kValueStep, and narrow ones do the rest.
 constexpr int kValueStep = 12, kNarrowValueTile = 4;
 constexpr int kKeyPadding = 8;
-
-// The range of a key block's total: far enough inside fp32's that products with values neither overflow nor vanish.
-constexpr float kMinTotal = 0x1p-60f, kMaxTotal = 0x1p60f;
 
 constexpr int kMaxVectors = kQueryBlock / kLanes;
 static_assert(kMaxVectors == 4 && kKeyBlock % kKeyPadding == 0);
@@ -42,7 +36,7 @@ struct QueryBlock {
   Pairs* queries;   // [pair of columns][vector]
   Floats* outputs;  // [column][vector]: the sum of weight * value
   Floats totals[kMaxVectors];
-  Floats references[kMaxVectors];
+  Floats highest[kMaxVectors];
 };
 
 struct HeadShape {
@@ -62,105 +56,101 @@ inline Floats exp2_for_truncation(Floats x) {
   return _mm512_scalef_ps(mantissa, x);
 }
 
+// 2^x to fp32's precision, for the rescaling, whose errors multiply from one key block to the next.
+inline Floats exp2_precise(Floats x) {
+  const Floats f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+  Floats series = Floats{} + 1;  // Taylor's
+  VIT_UNROLLED_FOR (int n = 6; n > 0; --n) series = 1 + series * (f * (std::numbers::ln2_v<float> / n));
+  return _mm512_scalef_ps(series, x - f);
+}
+
 // Both matmuls: tile[row][v] = the sum over i of dot(scalars[row * row_stride + i * step], vectors[i][v]).
-template <int Height, int Vectors>
+template <int Height, int Vectors, class Vector>
 [[gnu::always_inline]] inline void multiply(Floats (&tile)[Height][Vectors], const Pair* scalars, int64_t row_stride,
-                                            int64_t step, const Pairs* vectors, int64_t depth) {
+                                            int64_t step, const Vector* vectors, int64_t depth) {
   VIT_UNROLLED_FOR (int row = 0; row < Height; ++row) {
     VIT_UNROLLED_FOR (int v = 0; v < Vectors; ++v) tile[row][v] = Floats{};
   }
-  const Pairs* const end = vectors + depth * Vectors;
+  const Vector* const end = vectors + depth * Vectors;
   do {
     VIT_UNROLLED_FOR (int row = 0; row < Height; ++row) {
       VIT_UNROLLED_FOR (int v = 0; v < Vectors; ++v)
-        tile[row][v] = dot(tile[row][v], vectors[v], scalars[row * row_stride]);
+        tile[row][v] = dot(tile[row][v], (Pairs)vectors[v], scalars[row * row_stride]);
     }
     scalars += step;
     vectors += Vectors;
   } while (vectors != end);
 }
 
-// Writes the weights as [pair of keys][vector], and each query's total of them.
+// Writes the scores as [key][vector], and raises `highest` to each query's highest.
 template <int Vectors>
-[[gnu::noinline]] void weigh_keys(const HeadShape shape, const QueryBlock& block, const KeyBlock keys, Pairs* weights,
-                                  Floats* totals) {
+[[gnu::noinline]] void score_keys(const HeadShape shape, const Pairs* queries, const KeyBlock keys, Floats* scores,
+                                  Floats* __restrict highest) {
   constexpr int kTile = key_tile(Vectors);
-  Floats sums[Vectors] = {};
   for (int64_t key = 0; key < keys.count; key += kTile) {
-    Floats scores[kTile][Vectors];
-    multiply(scores, keys.keys + key * shape.pairs, shape.pairs, 1, block.queries, shape.pairs);
-    VIT_UNROLLED_FOR (int row = 0; row < kTile; row += 2) {
+    Floats tile[kTile][Vectors];
+    multiply(tile, keys.keys + key * shape.pairs, shape.pairs, 1, queries, shape.pairs);
+    VIT_UNROLLED_FOR (int row = 0; row < kTile; ++row) {
       VIT_UNROLLED_FOR (int v = 0; v < Vectors; ++v) {
-        // Subtracting first makes the highest score exactly zero, however large it is.
-        const Floats even = exp2_for_truncation((scores[row][v] - block.references[v]) * shape.scale);
-        const Floats odd = exp2_for_truncation((scores[row + 1][v] - block.references[v]) * shape.scale);
-        const Pairs pair = truncate_to_pairs(even, odd);
-        sums[v] = dot(sums[v], pair, keys.ones[key / 2 + row / 2]);
-        *weights++ = pair;
+        highest[v] = _mm512_max_ps(highest[v], tile[row][v]);
+        *scores++ = tile[row][v];
       }
     }
   }
-  VIT_UNROLLED_FOR (int v = 0; v < Vectors; ++v) totals[v] = sums[v];
 }
 
-// Raises each query's reference to its highest score in this key block, and rescales what it has summed so far.
+// Overwrites the scores with weights, as [pair of keys][vector]. The totals add up the weights as rounded, so that the
+// rounding errors of the weighted sum and of its divisor largely cancel.
 template <int Vectors>
-[[gnu::noinline]] void move_references(const HeadShape shape, QueryBlock& block, const KeyBlock keys, bool first) {
-  constexpr int kTile = key_tile(Vectors);
-  Floats highest[Vectors];
-  for (int v = 0; v < Vectors; ++v) highest[v] = first ? Floats{} - INFINITY : block.references[v];
-  for (int64_t key = 0; key < keys.count; key += kTile) {
-    Floats scores[kTile][Vectors];
-    multiply(scores, keys.keys + key * shape.pairs, shape.pairs, 1, block.queries, shape.pairs);
-    VIT_UNROLLED_FOR (int row = 0; row < kTile; ++row) {
-      VIT_UNROLLED_FOR (int v = 0; v < Vectors; ++v) highest[v] = _mm512_max_ps(highest[v], scores[row][v]);
+[[gnu::noinline]] void weigh_scores(float scale, const KeyBlock keys, const Floats* __restrict highest, Floats* scores,
+                                    Floats* __restrict totals) {
+  Floats* weights = scores;
+  for (int64_t pair = 0; 2 * pair < keys.count; ++pair, scores += 2 * Vectors) {
+    const Pair ones = keys.ones[pair];
+    VIT_UNROLLED_FOR (int v = 0; v < Vectors; ++v) {
+      // Subtracting before scaling makes the highest score exactly zero, however large it is.
+      const Floats even = exp2_for_truncation((scores[v] - highest[v]) * scale);
+      const Floats odd = exp2_for_truncation((scores[Vectors + v] - highest[v]) * scale);
+      const Pairs both = truncate_to_pairs(even, odd);
+      totals[v] = dot(totals[v], both, ones);
+      *weights++ = (Floats)both;
     }
-  }
-  for (int v = 0; v < Vectors; ++v) {
-    if (!first) {
-      Floats factor = (block.references[v] - highest[v]) * shape.scale;
-      for (int lane = 0; lane < kLanes; ++lane) factor[lane] = std::exp2(factor[lane]);
-      block.totals[v] *= factor;
-      for (int64_t column = 0; column < shape.columns; ++column) block.outputs[column * Vectors + v] *= factor;
-    }
-    block.references[v] = highest[v];
   }
 }
 
-// Adds weight * value to the outputs' columns [begin, end).
+// Rescales the outputs' columns [begin, end) and adds weight * value to them.
 template <int Height, int Vectors>
-[[gnu::noinline]] void add_values(const HeadShape shape, const KeyBlock keys, const Pairs* weights, int64_t begin,
-                                  int64_t end, Floats* outputs) {
+[[gnu::noinline]] void add_values(const HeadShape shape, const KeyBlock keys, const Floats* weights,
+                                  const Floats* rescale, int64_t begin, int64_t end, Floats* outputs) {
   for (int64_t column = begin; column < end; column += Height) {
-    Floats sums[Height][Vectors];
-    multiply(sums, keys.values + column, 1, shape.columns, weights, ceil_div(keys.count, 2));
-    VIT_UNROLLED_FOR (int row = 0; row < Height; ++row) {
-      VIT_UNROLLED_FOR (int v = 0; v < Vectors; ++v) outputs[(column + row) * Vectors + v] += sums[row][v];
+    Floats tile[Height][Vectors];
+    multiply(tile, keys.values + column, 1, shape.columns, weights, ceil_div(keys.count, 2));
+    VIT_UNROLLED_FOR (int v = 0; v < Vectors; ++v) {
+      const Floats factor = rescale[v];
+      VIT_UNROLLED_FOR (int row = 0; row < Height; ++row) {
+        Floats& output = outputs[(column + row) * Vectors + v];
+        output = output * factor + tile[row][v];
+      }
     }
   }
 }
 
+// `scores` is scratch of kKeyBlock * Vectors.
 template <int Vectors>
-void attend_block(const HeadShape shape, QueryBlock& block, const KeyBlock keys, bool first, Pairs* weights) {
+void attend_block(const HeadShape shape, QueryBlock& block, const KeyBlock keys, Floats* scores) {
   static_assert(kKeyPadding % key_tile(Vectors) == 0 && kValueStep % value_tile(Vectors) == 0);
-  Floats totals[Vectors];
-  weigh_keys<Vectors>(shape, block, keys, weights, totals);
+  Floats rescale[Vectors];
+  for (int v = 0; v < Vectors; ++v) rescale[v] = block.highest[v];
+  score_keys<Vectors>(shape, block.queries, keys, scores, block.highest);
+  for (int v = 0; v < Vectors; ++v) rescale[v] = exp2_precise((rescale[v] - block.highest[v]) * shape.scale);
 
-  // After the first block a small total is harmless: it is added to one that is large enough. NaN is out of range.
-  __mmask16 in_range = 0xffff;
-  for (const Floats& total : totals) {
-    in_range = _mm512_mask_cmp_ps_mask(in_range, total, Floats{} + kMaxTotal, _CMP_LE_OQ);
-    if (first) in_range = _mm512_mask_cmp_ps_mask(in_range, total, Floats{} + kMinTotal, _CMP_GE_OQ);
-  }
-  if (in_range != 0xffff) {
-    move_references<Vectors>(shape, block, keys, first);
-    weigh_keys<Vectors>(shape, block, keys, weights, totals);
-  }
+  Floats totals[Vectors] = {};
+  weigh_scores<Vectors>(shape.scale, keys, block.highest, scores, totals);
+  for (int v = 0; v < Vectors; ++v) block.totals[v] = block.totals[v] * rescale[v] + totals[v];
 
-  for (int v = 0; v < Vectors; ++v) block.totals[v] += totals[v];
   const int64_t wide = shape.columns / kValueStep * kValueStep;
-  add_values<value_tile(Vectors), Vectors>(shape, keys, weights, 0, wide, block.outputs);
-  add_values<kNarrowValueTile, Vectors>(shape, keys, weights, wide, shape.columns, block.outputs);
+  add_values<value_tile(Vectors), Vectors>(shape, keys, scores, rescale, 0, wide, block.outputs);
+  add_values<kNarrowValueTile, Vectors>(shape, keys, scores, rescale, wide, shape.columns, block.outputs);
 }
 
 }  // namespace
