@@ -1,0 +1,35 @@
+"""vLLM's own CPU platform, steered away from everything that needs its C++ or Triton."""
+
+import os
+
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+# vLLM 0.36 has a model runner for CPUs that lack Triton. 0.23 needs none.
+HAS_STANDALONE_RUNNER = hasattr(CpuPlatform, "uses_standalone_cpu_model_runner")
+START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+
+
+class StandInPlatform(CpuPlatform):
+    @classmethod
+    def get_cpu_architecture(cls):
+        # 0.36 demands triton-cpu on x86, and gives any other architecture the standalone runner.
+        return CpuArchEnum.OTHER if HAS_STANDALONE_RUNNER else super().get_cpu_architecture()
+
+    @classmethod
+    def import_kernels(cls):
+        """The wheel's libraries are for CUDA."""
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        parallel = vllm_config.parallel_config
+        executor, start_method = parallel.distributed_executor_backend, os.environ.get(START_METHOD, "spawn")
+        super().check_and_update_config(vllm_config)
+        # The base class forces spawned workers, even for one rank, to pin their threads. That doubles the start-up.
+        if os.environ.get("VLLM_CPU_OMP_THREADS_BIND") == "nobind":
+            parallel.distributed_executor_backend, os.environ[START_METHOD] = executor, start_method
+        parallel.worker_cls = "vllm_cpu_stand_in.worker.StandInWorker"
+
+        # With its custom ops off, vLLM runs each layer's plain PyTorch form.
+        custom_ops = vllm_config.compilation_config.custom_ops
+        custom_ops[:] = ["none", *(op for op in custom_ops if op not in ("all", "none"))]

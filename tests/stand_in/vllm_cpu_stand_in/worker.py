@@ -1,0 +1,37 @@
+"""vLLM's CPU worker, with our PyTorch kernels where it expects its C++ ones."""
+
+from importlib import import_module
+
+import torch
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from vllm_cpu_stand_in import attention, batch, experts, sampling  # noqa: F401 (experts registers its operators)
+from vllm_cpu_stand_in.platform import HAS_STANDALONE_RUNNER
+
+
+class StandInWorker(CPUWorker):
+    def __init__(self, *args, **kwargs):
+        torch.ops._C.init_cpu_memory_env = lambda numa_nodes: None
+        if HAS_STANDALONE_RUNNER:
+            _replace_kernels("vllm._cpu_ops", attention, batch, sampling)
+        else:
+            _replace_kernels("vllm._custom_ops", attention)
+            torch.ops._C.compute_slot_mapping_kernel_impl = batch.fill_slots
+            # For some shapes and CPUs 0.23 would pass over our experts for a fallback of its own, which crashes.
+            fused_moe = import_module("vllm.model_executor.layers.fused_moe.cpu_fused_moe").CPUFusedMOE
+            fused_moe.check_grouped_gemm = lambda self, layer: (True, "vec")
+        super().__init__(*args, **kwargs)
+
+    @torch.no_grad()
+    def determine_available_memory(self):
+        # 0.23 warms up here with gradients on, which gloo's all_gather refuses.
+        return super().determine_available_memory()
+
+
+def _replace_kernels(target_name, *modules):
+    target = import_module(target_name)
+    for module in modules:
+        for name in module.__all__:
+            if not hasattr(target, name):
+                raise AttributeError(f"{target_name} has no kernel named {name}: this vLLM is not 0.23 or 0.36")
+            setattr(target, name, getattr(module, name))
