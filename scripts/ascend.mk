@@ -18,19 +18,21 @@ test-ascend: env-ascend ## Check the NPU and GPU code without the hardware; ARGS
 	$(call ascend-pytest,.venv-ascend-stable,0,lowering)
 	$(call ascend-pytest,.venv-ascend-next,0,lowering ascend_compiler)
 	$(call ascend-pytest,.venv,0,cuda_compiler gpu_attention)
-	$(call ascend-pytest,.venv-ascend-stable,1,kernels tower beside_vllm_ascend)
-	$(call ascend-pytest,.venv-ascend-next,1,kernels tower beside_vllm_ascend)
+	$(call ascend-pytest,.venv-ascend-stable,1,npu kernels tower beside_vllm_ascend)
+	$(call ascend-pytest,.venv-ascend-next,1,npu kernels tower beside_vllm_ascend)
 
 $(MLIR)/bin/mlir-opt: | $(UV)
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(MLIR) --override-channels -c conda-forge mlir=19 llvm-tools=19
 
 # The pins are also overrides: vLLM's wheel and vllm-ascend ask for different versions of torch.
 $(ASCEND_ENVS:%=%/.requirements): .venv-ascend-%/.requirements: \
-		scripts/ascend/%.txt scripts/ascend/excludes.txt scripts/ascend/link_stubs.py pyproject.toml | $(UV)
+		scripts/ascend/%.txt scripts/ascend/excludes.txt scripts/ascend/link_stubs.py scripts/ascend.mk pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python 3.11 $(@D)
 	$(UV) pip install --quiet --python $(@D) $(CPU_TORCH) --overrides $< --excludes scripts/ascend/excludes.txt \
 		-r $< -r pyproject.toml pytest
 	$(@D)/bin/python scripts/ascend/link_stubs.py $(@D)/link-stubs
+	@# PyPI's torchvision can't load its C++ ops beside the CPU torch, and then fails to register their shapes. None is used.
+	cd $(@D)/lib/*/site-packages/torchvision && rm _meta_registrations.py && touch _meta_registrations.py
 	touch $@
 
 $(ASCEND_ENVS:%=%/.package): %/.package: %/.requirements $(EDITABLE)/.built

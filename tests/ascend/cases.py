@@ -210,3 +210,22 @@ def assert_matches_reference(case, candidate, dtype, device="cpu"):
     torch.testing.assert_close(
         actual, expected, rtol=rtol, atol=atol, check_device=False, msg=lambda text: f"{candidate.name}: {text}"
     )
+
+
+THREE_ROW_CASES = {
+    "rotary": RotaryPack(2, 72, patches=3),
+    "norm": AddLayerNorm(2, 72, patches=3),
+    "mrope": Mrope(2, 1, tokens=3),
+}
+
+
+def with_distant_rows(case, candidate):
+    """The candidate, given an input whose third row starts past 2^31 elements. The gaps are never touched."""
+    index = 0 if case.op == "rotary_pack" else 1
+
+    def run(*arguments):
+        near = arguments[index]
+        far = near.new_empty_strided(near.shape, (2**30 + 8, *near.stride()[1:])).copy_(near)
+        return candidate.run(*arguments[:index], far, *arguments[index + 1 :])
+
+    return replace(candidate, run=run)

@@ -30,7 +30,7 @@ def npu_rotary_mul(x, cos, sin):
 
 def npu_mrope(positions, query, key, table, head_size, *, mrope_section, rotary_mode="half", cache_mode="default"):
     assert query.ndim == key.ndim == table.ndim == 2 and query.dtype == key.dtype == table.dtype
-    assert positions.is_contiguous() and positions.min() >= 0 and positions.max() < len(table)
+    assert positions.is_contiguous() and ((positions >= 0) & (positions < len(table))).all()
     rotary = table.shape[1]
     assert rotary % 32 == 0 and rotary_mode == "half" and cache_mode in ("default", "interleave")
     rows = table[positions].unflatten(-1, (2, -1))
@@ -89,7 +89,7 @@ def npu_fused_infer_attention_score(
 ):
     assert query.dtype in (torch.float16, torch.bfloat16) and query.shape[2] in (64, 128, 192)
     assert max(len(query), len(key)) <= 65536 and len(actual_seq_lengths) <= 4096
-    assert options == {"num_key_value_heads": num_heads, "block_size": 128}
+    assert options == {"num_key_value_heads": num_heads, "block_size": 128}  # as vllm-ascend passes them
     ends = (actual_seq_lengths, actual_seq_lengths_kv)
     return _tnd_attention(query, key, value, num_heads, input_layout, *ends, scale), torch.empty(0)
 

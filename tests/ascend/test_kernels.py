@@ -3,7 +3,16 @@
 import pytest
 import torch
 
-from tests.ascend.cases import TABLE_LENGTH, TRITON_CASES, VENDOR_CASES, Memory, Mrope, assert_matches_reference
+from tests.ascend.cases import (
+    TABLE_LENGTH,
+    THREE_ROW_CASES,
+    TRITON_CASES,
+    VENDOR_CASES,
+    Memory,
+    Mrope,
+    assert_matches_reference,
+    with_distant_rows,
+)
 from tests.ascend.hardware import ACCELERATOR
 from tests.ascend.stand_in import StandInNpu
 from vllm_ascend_vit.ops import reference
@@ -36,3 +45,15 @@ def test_positions_outside_the_table_take_its_nearest_row(device):
     for candidate in case.candidates(device, torch.float32):
         _, *arguments = case.arguments(Memory(torch.float32, device.type))
         torch.testing.assert_close(candidate.run(wild.to(device.type), *arguments), expected, check_device=False)
+
+
+@pytest.mark.parametrize("case", THREE_ROW_CASES.values(), ids=THREE_ROW_CASES)
+def test_offsets_do_not_overflow(device, case):
+    [ours] = [candidate for candidate in case.candidates(device, torch.float16) if candidate.ours]
+    assert_matches_reference(case, with_distant_rows(case, ours), torch.float16, device.type)
+
+
+def test_no_tokens_is_no_error(device):
+    case = Mrope(4, 2, tokens=0)
+    for candidate in case.candidates(device, torch.float16):
+        assert_matches_reference(case, candidate, torch.float16, device.type)
