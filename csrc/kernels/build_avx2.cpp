@@ -10,6 +10,28 @@ namespace vit {
 namespace {
 
 struct Avx2 : Vectors<8> {
+  using Vectors::read;
+  using Vectors::write;
+
+  // AVX2 has no masks for 16-bit lanes. Half a vector, the tail of head size 72, is still one move.
+  static void read(Floats& lanes, const void* from, Part part) {
+    if (part.count != kLanes / 2) return Vectors::read(lanes, from, part);
+    lanes = _mm256_zextps128_ps256(_mm_loadu_ps(static_cast<const float*>(from)));
+  }
+  static void read(Shorts& lanes, const void* from, Part part) {
+    if (part.count != kLanes / 2) return Vectors::read(lanes, from, part);
+    lanes = (Shorts)_mm_loadu_si64(from);
+  }
+
+  static void write(void* to, Floats lanes, Part part) {
+    if (part.count != kLanes / 2) return Vectors::write(to, lanes, part);
+    _mm_storeu_ps(static_cast<float*>(to), _mm256_castps256_ps128(lanes));
+  }
+  static void write(void* to, Shorts lanes, Part part) {
+    if (part.count != kLanes / 2) return Vectors::write(to, lanes, part);
+    _mm_storeu_si64(to, (__m128i)lanes);
+  }
+
   static Floats widen(Shorts x, BFloat16) { return (Floats)((Words)_mm256_cvtepu16_epi32((__m128i)x) << 16); }
   static Floats widen(Shorts x, Float16) { return _mm256_cvtph_ps((__m128i)x); }
 

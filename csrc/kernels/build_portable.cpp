@@ -1,4 +1,8 @@
 // The kernels for any CPU, on four lanes: NEON on Arm, SSE2 on x86-64.
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
 #include "layer_norm.h"
 #include "rotary.h"
 
@@ -13,10 +17,18 @@ struct Portable : Vectors<4> {
   // From 0.5 up, fp32 steps by 2^-24, as fp16's subnormals do: adding 0.5 converts and rounds them.
   static constexpr uint32_t kOneHalf32 = 0x3f000000;
 
-  static Floats widen(Shorts x, BFloat16) { return (Floats)(__builtin_convertvector(x, Words) << 16); }
+  static Words extend(Shorts x) {
+#ifdef __aarch64__
+    return (Words)vmovl_u16((uint16x4_t)x);  // gcc 12 would do the generic form lane by lane
+#else
+    return __builtin_convertvector(x, Words);
+#endif
+  }
+
+  static Floats widen(Shorts x, BFloat16) { return (Floats)(extend(x) << 16); }
 
   static Floats widen(Shorts x, Float16) {
-    const Words bits = __builtin_convertvector(x, Words), magnitude = bits & 0x7fff;
+    const Words bits = extend(x), magnitude = bits & 0x7fff;
     const Words normal = (magnitude << kDroppedBits) + kBiasDifference;
     const Words subnormal = (Words)((Floats)(magnitude | kOneHalf32) - 0.5f);
     const Words wide = magnitude < kSmallestNormal16 ? subnormal

@@ -7,7 +7,7 @@ namespace vit {
 namespace {
 
 template <class V, class T, class Weight>
-[[gnu::flatten]] void add_layer_norm_rows(const AddLayerNormArgs args, int64_t begin, int64_t end) {
+VIT_KERNEL void add_layer_norm_rows(const AddLayerNormArgs args, int64_t begin, int64_t end) {
   const int64_t width = args.width;
   const Weight *weight = args.weight.at<Weight>(), *bias = args.bias.at<Weight>();
   for (int64_t row = begin; row < end; ++row) {

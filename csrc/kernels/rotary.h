@@ -60,7 +60,7 @@ void look_up(const MropeArgs& args, int64_t token, const float* axes, float* cos
 }
 
 template <class V, class T>
-[[gnu::flatten]] void mrope_rows(const MropeArgs& args, int64_t begin, int64_t end) {
+VIT_KERNEL void mrope_rows(const MropeArgs& args, int64_t begin, int64_t end) {
   const int64_t size = args.head_size, half = args.rotary_size / 2;
   const float eps = args.eps;
 
@@ -96,7 +96,7 @@ template <class V, class T>
 }
 
 template <class V, class T>
-[[gnu::flatten]] void rotary_pack_rows(const RotaryPackArgs args, int64_t begin, int64_t end) {
+VIT_KERNEL void rotary_pack_rows(const RotaryPackArgs args, int64_t begin, int64_t end) {
   const int64_t size = args.size, padding = args.padded_size - size;
   for (int64_t patch = begin; patch < end; ++patch) {
     const float* cos_sin = args.cos_sin.at<float>(patch);

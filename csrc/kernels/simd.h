@@ -32,27 +32,16 @@ struct Vectors {
     std::memcpy(to, &lanes, sizeof lanes);
   }
 
-  // Half a vector is the tail of head size 72 on eight lanes, so it gets a move of constant size.
   template <class Vector>
   static void read(Vector& lanes, const void* from, Part part) {
-    if (2 * part.count == Lanes) {
-      lanes = Vector{};
-      std::memcpy(&lanes, from, sizeof lanes / 2);
-    } else {
-      Vector spilled = {};
-      std::memcpy(&spilled, from, part.count * sizeof lanes[0]);
-      lanes = spilled;
-    }
+    Vector spilled = {};
+    std::memcpy(&spilled, from, part.count * sizeof lanes[0]);
+    lanes = spilled;
   }
 
   template <class Vector>
   static void write(void* to, Vector lanes, Part part) {
-    if (2 * part.count == Lanes) {
-      std::memcpy(to, &lanes, sizeof lanes / 2);
-    } else {
-      const Vector spilled = lanes;
-      std::memcpy(to, &spilled, part.count * sizeof lanes[0]);
-    }
+    std::memcpy(to, &lanes, part.count * sizeof lanes[0]);
   }
 
   // Rounds to nearest even. Each result is in the low half of its word.

@@ -29,6 +29,8 @@
 #define VIT_PRAGMA(text) _Pragma(#text)
 // An array stays in registers only if every loop over it is unrolled.
 #define VIT_UNROLLED_FOR VIT_PRAGMA(GCC unroll 16) for
+// One function that holds all of a kernel's loops, and so has a name in a profile or a disassembly.
+#define VIT_KERNEL [[gnu::flatten, gnu::noinline]]
 
 #ifdef __clang__
 #define VIT_BEGIN_TARGET(features) \
