@@ -33,6 +33,7 @@ def start_exchange(
     sizes_out, sizes_in = ([max(size, 1) for size in sizes] for sizes in (send_sizes, receive_sizes))
     landing = receive if all(receive_sizes) else receive.new_empty(sum(sizes_in))
     work = dist.all_to_all_single(landing, send, sizes_in, sizes_out, group=group, async_op=True)
+    assert work is not None
 
     def finish() -> None:
         work.wait()

@@ -24,6 +24,9 @@ from vllm_ascend_vit.devices import find_device
 T = TypeVar("T")
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=10)
+_EXIT_SECONDS = 5
+# Imported once, by a process that touches no device and from which all ranks are forked.
+PRELOADED = [__name__, "vllm_ascend_vit.hosts.transformers"]
 
 
 @dataclass(frozen=True)
@@ -56,12 +59,15 @@ class RankPool:
         self._cleanup = ExitStack()
         # Meeting in a file opens no port; torch's TCP store would listen on every interface.
         store = Path(self._cleanup.enter_context(TemporaryDirectory(prefix="vllm-ascend-vit-"))) / "store"
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(PRELOADED)
         self._pipes: list[Connection] = []
         self.processes = []
         for index in range(count):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, index, count, kind.type, store), daemon=True)
+            process = context.Process(
+                target=_serve, args=(theirs, dict(os.environ), index, count, kind.type, store), daemon=True
+            )
             process.start()
             theirs.close()
             for undo in (ours.close, process.join, process.kill):
@@ -107,8 +113,15 @@ class RankPool:
     def __enter__(self) -> "RankPool":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        try:
+            if error is None:  # let the ranks release what they hold
+                for pipe in self._pipes:
+                    pipe.close()
+                for process in self.processes:
+                    process.join(_EXIT_SECONDS)
+        finally:
+            self.close()
 
 
 @dataclass
@@ -125,15 +138,22 @@ class _Failure:
         return cls(RankError(f"rank {index} raised {type(error).__name__}: {error}"), traceback.format_exc())
 
 
-def _serve(pipe: Connection, index: int, count: int, device_type: str, store: Path) -> None:
+def _serve(
+    pipe: Connection, environment: dict[str, str], index: int, count: int, device_type: str, store: Path
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C, and ends us
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    os.environ.update(dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME"), "lo"))
+    os.environ.clear()  # the fork server has the environment of its first use
+    os.environ.update(
+        environment | dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME"), "lo")
+    )
     rank = None
     while True:
         try:
             task = pipe.recv_bytes()
         except EOFError:
+            if rank:
+                dist.destroy_process_group()
             return
         try:
             rank = rank or _join(index, count, device_type, store)

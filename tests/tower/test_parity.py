@@ -43,7 +43,7 @@ def mixed_passes(group, checkpoint, grids, profile):
     """Free links, so that even these small frames are worth sharing; small tiles, so that they straddle the shard."""
     tower = VisionTower.from_pretrained(checkpoint, dtype=torch.float32, group=group)
     runner = tower.adapter.runner
-    runner.settings = runner.settings.model_copy(update={"patch_budget": 150})
+    runner.settings = runner.settings.model_copy(update={"patch_budget": 300})
     setup = tower.adapter.setup()
     setup.cost.__init__(runner.shape, profile, runner.ranks, 4)
     plan = runner.plan(setup, grids)
@@ -57,7 +57,7 @@ def mixed_passes(group, checkpoint, grids, profile):
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("ranks", [2, 3, 5])
 def test_several_passes_with_whole_and_shared_frames_together(groups, checkpoint, ranks, overlap):
-    grids = [(1, 26, 18), (ranks + 1, 12, 12), (2 * ranks, 4, 6), (1, 2, 2)]
+    grids = [(1, 2, 2), (2 * ranks, 12, 12), (ranks + 1, 8, 18)]
     free = {"link_bytes_per_second": {2: 1e10}, "collective_seconds": 0, "launch_seconds": 0, "overlap": overlap}
     results, kinds = zip(
         *groups.run(ranks, mixed_passes, checkpoint, grids, BUILT_IN_PROFILES["cpu"].model_copy(update=free)),

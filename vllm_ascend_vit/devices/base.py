@@ -92,6 +92,13 @@ class Device:
     def synchronize(self) -> None:
         torch.get_device_module(self.type).synchronize()
 
+    def watch_memory(self) -> Callable[[], int]:
+        """Returns a function that gives the most bytes in use since now, beyond those in use now."""
+        module = torch.get_device_module(self.type)
+        module.reset_peak_memory_stats()
+        before = module.memory_allocated()
+        return lambda: module.max_memory_allocated() - before
+
     def profile_name(self) -> str:
         """The built-in device profile to plan with until the user calibrates one."""
         return "gpu"

@@ -1,7 +1,10 @@
 """The CPU: our C++ kernels, and oneDNN for the layers whose weights we own."""
 
+import ctypes
 import platform
+from collections.abc import Callable
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -29,6 +32,10 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, scal
     _ops.attention.default(query, key, value, lengths.queries, lengths.keys, scale, out)
 
 
+def _resident_peak() -> int:
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+
+
 class PackedLinear(nn.Module):
     """A linear layer with its weight in oneDNN's blocked layout, and bias and GELU in the matmul's epilogue."""
 
@@ -36,7 +43,7 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.packed_weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), rows)
         self.bias = linear.bias
-        self.epilogue = ("none", [], "") if gelu is None else ("gelu", [], gelu)
+        self.epilogue: tuple[str, list[float], str] = ("none", [], "") if gelu is None else ("gelu", [], gelu)
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise.default(x, self.packed_weight, self.bias, *self.epilogue)
@@ -68,11 +75,20 @@ class Cpu(Device):
     def name(self) -> str:
         return f"{platform.machine()} CPU ({_ops.instruction_sets()[0]})"
 
+    def watch_memory(self) -> Callable[[], int]:
+        ctypes.CDLL(None).malloc_trim(0)  # freed memory that is still resident would hide new use
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        before = _resident_peak()
+        return lambda: _resident_peak() - before
+
     def profile_name(self) -> str:
         return "cpu"
 
     def tower_candidates(self, op: str, spec: TowerSpec) -> list[Candidate]:
-        kernels = {"rotary_pack": _ops.rotary_pack.default, "add_layer_norm": _add_layer_norm}
+        kernels: dict[str, Callable[..., Any]] = {
+            "rotary_pack": _ops.rotary_pack.default,
+            "add_layer_norm": _add_layer_norm,
+        }
         if spec.dtype == torch.bfloat16 and "avx512_bf16" in _ops.instruction_sets():
             kernels["attention"] = _attention
         return [Candidate("cpp", kernels[op], ours=True)] if op in kernels else []

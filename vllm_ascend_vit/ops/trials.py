@@ -33,6 +33,11 @@ class Inputs:
         return torch.randint(below, size, generator=self._generator, device="cpu").to(self.device)
 
 
+def frame_lengths(rows: int) -> tuple[int, int]:
+    short = rows // 8 + 1
+    return short, rows - short
+
+
 # A trial returns its calls. The first is the usual case, and is the one timed.
 
 
@@ -42,10 +47,10 @@ def attention(candidate: Candidate, spec: TowerSpec, rows: int, inputs: Inputs) 
     if candidate.padded_head_size:
         qkv = F.pad(qkv, (0, candidate.padded_head_size - spec.head_size)).transpose(0, 1).contiguous().transpose(0, 1)
     query, key, value = qkv.unbind(1)
-    short = rows // 8 + 1
+    short, long = frame_lengths(rows)
 
     def call(skipped: int) -> Call:
-        lengths = Lengths((short - skipped, rows - short), (short, rows - short))
+        lengths = Lengths((short - skipped, long), (short, long))
         out = qkv.new_full((rows - skipped, spec.heads, spec.head_size), torch.nan)
         return lambda: candidate.run(query[skipped:], key, value, lengths, spec.head_size**-0.5, out) or [out]
 

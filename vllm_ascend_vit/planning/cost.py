@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import gcd
+from operator import add
 
 from vllm_ascend_vit.planning.heads import window_heads
 from vllm_ascend_vit.planning.profile import DeviceProfile
@@ -12,7 +13,7 @@ _LAUNCHES_PER_BLOCK = 9
 
 
 class CostModel:
-    """Times are for the whole depth of the tower. Terms add: nothing is assumed to overlap."""
+    """Times are for the whole depth of the tower. No exchange is assumed to overlap with arithmetic."""
 
     def __init__(self, shape: TowerShape, profile: DeviceProfile, ranks: int, item_size: int) -> None:
         self.shape, self.profile, self.ranks, self.item_size = shape, profile, ranks, item_size
@@ -26,12 +27,12 @@ class CostModel:
         self.patch_seconds = self.linear_seconds + self.norm_seconds + self.inner_pass_seconds
         self.pair_seconds = shape.depth * 4 * shape.width / profile.attention_flops
 
+        # However few its patches, a pass reads every weight.
         self.weight_seconds = shape.weights * self._memory_seconds
-        self.launch_seconds = shape.depth * _LAUNCHES_PER_BLOCK * profile.launch_seconds
 
         # Q, K and V go out and the attention output comes back.
         self._bytes_to_a_peer = shape.depth * 4 * window_heads(shape.heads, ranks) * shape.head_size * item_size
-        self._attention_calls = min(3, ranks // gcd(shape.heads, ranks))
+        self._more_attention_calls = min(2, ranks // gcd(shape.heads, ranks) - 1)
 
     def frame_seconds(self, patches: int) -> float:
         """One whole frame on one rank."""
@@ -44,19 +45,27 @@ class CostModel:
 
         The exchanges are barriers, so the slowest rank before them and the attention between them add up.
         """
-        busiest = max(load + shard * self.patch_seconds for load, shard in zip(whole_seconds, shards, strict=True))
-        seconds = busiest + self.weight_seconds + self.launch_seconds + self.gather_seconds(most_patches)
+        busiest = max(map(add, whole_seconds, [shard * self.patch_seconds for shard in shards]))
+        seconds = max(busiest, self.weight_seconds) + self.gather_seconds(most_patches)
+        launches = 0
         if pairs:
-            seconds += pairs * self.pair_seconds / self.ranks + self._exchange_seconds(shards, any(whole_seconds))
-        return seconds
+            seconds += pairs * self.pair_seconds / self.ranks + self._exchange_seconds(shards)
+            # Two collectives and the unpacking; whole frames beside them have their own rotary and attention.
+            launches = 3 + self._more_attention_calls + 2 * any(whole_seconds)
+        return self.with_launches(seconds, launches)
 
-    def _exchange_seconds(self, shards: Sequence[int], beside_whole: bool) -> float:
+    def with_launches(self, device_seconds: float, more_per_block: int) -> float:
+        """The host queues kernels while the device works, so the slower of the two sets the time."""
+        return max(
+            device_seconds, self.shape.depth * (_LAUNCHES_PER_BLOCK + more_per_block) * self.profile.launch_seconds
+        )
+
+    def _exchange_seconds(self, shards: Sequence[int]) -> float:
         # Each shard goes to every peer, so the largest shard sends most and the smallest receives most.
-        most_rows = max(max(shards) * (self.ranks - 1), sum(shards) - min(shards))
-        # The unpacking takes the first attention call's place. Whole frames add a rotary and an attention.
-        launches = self._attention_calls + 2 * beside_whole
-        unpacking = 2 * max(shards) * self.shape.width * self._memory_seconds
-        per_block = 2 * self.profile.collective_seconds + launches * self.profile.launch_seconds + unpacking
+        largest = max(shards)
+        most_rows = max(largest * (self.ranks - 1), sum(shards) - min(shards))
+        unpacking = 2 * largest * self.shape.width * self._memory_seconds
+        per_block = 2 * self.profile.collective_seconds + unpacking
         return self.shape.depth * per_block + most_rows * self._bytes_to_a_peer / self.link_rate
 
     def exchange_bytes(self, shared_patches: int) -> int:

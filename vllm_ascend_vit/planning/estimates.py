@@ -41,6 +41,8 @@ def weights_mode_estimate(grids: Sequence[Grid], cost: CostModel) -> Estimate | 
     reduced = 2 * shape.depth * patches * shape.width + patches // shape.merge_unit * shape.embedding_size
     sent = 2 * (ranks - 1) * reduced * cost.item_size
     collectives = (2 * shape.depth + 1 + len(shape.deepstack)) * (ranks > 1)
-    split = patches * (cost.linear_seconds + cost.inner_pass_seconds) + pairs * cost.pair_seconds + cost.weight_seconds
-    repeated = patches * cost.norm_seconds + cost.launch_seconds + collectives * cost.profile.collective_seconds
-    return Estimate((split + sent / cost.link_rate) / ranks + repeated, sent)
+    split = max(
+        patches * (cost.linear_seconds + cost.inner_pass_seconds) + pairs * cost.pair_seconds, cost.weight_seconds
+    )
+    repeated = patches * cost.norm_seconds + collectives * cost.profile.collective_seconds
+    return Estimate(cost.with_launches((split + sent / cost.link_rate) / ranks + repeated, 2 * (ranks > 1)), sent)

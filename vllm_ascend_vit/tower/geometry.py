@@ -24,6 +24,9 @@ class Geometry(NamedTuple):
     weights: Tensor
     """fp32 [patches, 4]: their bilinear weights."""
 
+    def rows(self, rows: slice) -> "Geometry":
+        return Geometry(*(table[rows] for table in self))
+
     def add_positions(self, patches: Tensor, table: Tensor) -> Tensor:
         total = patches.float()
         for corner, weight in zip(self.corners.unbind(1), self.weights.split(1, dim=1), strict=True):
@@ -33,11 +36,8 @@ class Geometry(NamedTuple):
 
 def geometry_of(spans: Sequence[Span], shape: TowerShape, device: torch.device) -> Geometry:
     frames = [_frame_geometry(span.frame.height, span.frame.width, shape) for span in spans]
-    tables = (
-        torch.cat([table[span.start : span.stop] for span, table in zip(spans, field, strict=True)])
-        for field in zip(*frames, strict=True)
-    )
-    return Geometry(*(table.to(device, non_blocking=True) for table in tables))
+    parts = [frame.rows(slice(span.start, span.stop)) for frame, span in zip(frames, spans, strict=True)]
+    return Geometry(*(torch.cat(tables).to(device, non_blocking=True) for tables in zip(*parts, strict=True)))
 
 
 @cached(LRUCache(CACHE_BYTES, getsizeof=lambda geometry: sum(table.nbytes for table in geometry)), lock=Lock())

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from vllm_ascend_vit.devices import device_for
 from vllm_ascend_vit.planning.plan import Span
 from vllm_ascend_vit.planning.shape import TowerShape
-from vllm_ascend_vit.tower.geometry import Geometry, geometry_of
+from vllm_ascend_vit.tower.geometry import geometry_of
 from vllm_ascend_vit.tower.parts import Parts
 
 
@@ -59,7 +59,7 @@ def embed(parts: Parts, shape: TowerShape, pixels: Tensor, spans: Sequence[Span]
     for start in range(0, tokens, step):
         stop = min(start + step, tokens)
         rows = slice(start * unit, stop * unit)
-        place = Geometry(*(table[rows] for table in geometry))
+        place = geometry.rows(rows)
         patches = parts.embed(pixels.index_select(0, source[rows]).to(device, non_blocking=True))
         tiles.append(Tile(rows, slice(start, stop), place.cos_sin, place.add_positions(patches, parts.position_table)))
     return tiles

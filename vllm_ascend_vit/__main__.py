@@ -1,0 +1,4 @@
+from vllm_ascend_vit.cli import main
+
+if __name__ == "__main__":
+    main()

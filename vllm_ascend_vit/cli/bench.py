@@ -1,0 +1,72 @@
+"""vllm-ascend-vit bench"""
+
+from dataclasses import asdict
+from math import prod
+from typing import TYPE_CHECKING, Annotated, Any
+
+from rich.filesize import decimal
+from rich.table import Table
+from typer import Option
+
+from vllm_ascend_vit.cli import options
+from vllm_ascend_vit.cli.options import Dtype, duration, number_columns, results
+
+if TYPE_CHECKING:
+    from vllm_ascend_vit.measuring.harness import Result
+
+
+def bench(
+    model: options.ShapeOption = "qwen3-vl-8b",
+    images: options.ImagesOption = None,
+    videos: options.VideosOption = None,
+    ranks: options.RanksOption = 1,
+    rounds: Annotated[int, Option(min=1, help="Timed turns for each contender.")] = 3,
+    depth: Annotated[int | None, Option(min=1, help="Cut the tower to this many blocks, for a quicker run.")] = None,
+    device: options.DeviceOption = None,
+    dtype: options.DtypeOption = Dtype.bfloat16,
+    json: options.JsonOption = False,
+) -> None:
+    """Time our tower beside the installed peers, with random weights of the model's shape."""
+    shape = options.shape_of(model)
+    shape = shape.cut_to(min(depth or shape.depth, shape.depth))
+    grids = options.grids_of(images, videos, shape)
+
+    from vllm_ascend_vit.devices import find_device
+    from vllm_ascend_vit.measuring.contenders import installed
+    from vllm_ascend_vit.measuring.harness import race
+
+    kind = find_device(device)
+    with (
+        options.progress.status("Building the towers") as status,
+        race(installed(shape, ranks), shape, dtype.torch, kind.type) as ready,
+    ):
+        found = ready.run(grids, rounds, lambda name: status.update(f"Running {name}"))
+
+    setting = {"device": kind.name(), "dtype": dtype.value, "depth": shape.depth, "patches": sum(map(prod, grids))}
+    if json:
+        results.print_json(data=setting | {"results": [as_json(result) for result in found]})
+    else:
+        results.print("{device}, {dtype}, {depth} blocks, {patches:,} patches\n".format(**setting), as_table(found))
+    if departed := [result.name for result in found if not result.agrees]:
+        raise RuntimeError(f"the output of {' and '.join(departed)} does not agree with ours")
+
+
+def as_json(result: "Result") -> dict[str, Any]:
+    timing = result.timing
+    return asdict(result) | {"timing": {"median": timing.median, "spread": timing.spread, "samples": timing.samples}}
+
+
+def as_table(found: list["Result"]) -> Table:
+    table = Table("", *number_columns("ranks", "median", "spread", "ratio", "memory", "differs"), box=None)
+    for result in found:
+        timing = result.timing
+        table.add_row(
+            result.name,
+            str(result.ranks),
+            duration(timing.median),
+            f"{timing.spread:.0%}",
+            f"{timing.median / found[0].timing.median:.2f}x",
+            decimal(result.peak_bytes, precision=0 if result.peak_bytes < 1e9 else 1),
+            f"{result.difference:.0e}",
+        )
+    return table

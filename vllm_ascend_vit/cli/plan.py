@@ -1,0 +1,117 @@
+"""vllm-ascend-vit plan"""
+
+from collections.abc import Sequence
+from math import prod
+from pathlib import Path
+from typing import Annotated, Any
+
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+from typer import Option
+
+from vllm_ascend_vit.cli import options
+from vllm_ascend_vit.cli.options import Dtype, duration, number_columns, results
+from vllm_ascend_vit.planning.cost import CostModel
+from vllm_ascend_vit.planning.estimates import data_mode_estimate, plan_estimate, weights_mode_estimate
+from vllm_ascend_vit.planning.plan import Grid
+from vllm_ascend_vit.planning.planner import plan_batch
+from vllm_ascend_vit.planning.profile import BUILT_IN_PROFILES, DeviceProfile, load_profile
+from vllm_ascend_vit.planning.shape import TowerShape
+from vllm_ascend_vit.settings import PREFIX, settings
+
+_BAR_COLUMNS = 36
+_WHOLE, _SHARED = "\N{FULL BLOCK}", "\N{MEDIUM SHADE}"
+_LABELS = {"ours": "this plan", "vllm_data": "vLLM, data mode", "vllm_weights": "vLLM, weights mode"}
+
+
+def plan(
+    model: options.ShapeOption = "qwen3-vl-8b",
+    images: options.ImagesOption = None,
+    videos: options.VideosOption = None,
+    ranks: options.RanksOption = 2,
+    profile: Annotated[
+        str | None, Option(help=f"A saved profile, or one of {', '.join(BUILT_IN_PROFILES)}. By default 910b.")
+    ] = None,
+    calibrate: Annotated[
+        Path | None, Option(dir_okay=False, help="Measure this machine's ranks, save the profile here and use it.")
+    ] = None,
+    device: options.DeviceOption = None,
+    dtype: options.DtypeOption = Dtype.bfloat16,
+    json: options.JsonOption = False,
+) -> None:
+    """Show how a batch would be split, with its predicted time beside vLLM's two modes."""
+    shape = options.shape_of(model)
+    grids = options.grids_of(images, videos, shape)
+    if calibrate and profile:
+        raise ValueError("--calibrate makes a profile, so it cannot be given with --profile")
+    if calibrate:
+        constants = _calibrate(calibrate, shape, ranks, device, dtype)
+    else:
+        constants = load_profile(profile or settings().profile or "910b")
+    report = _report(grids, CostModel(shape, constants, ranks, 4 if dtype is Dtype.float32 else 2))
+    if json:
+        results.print_json(data=report)
+    else:
+        _draw(report)
+
+
+def _calibrate(path: Path, shape: TowerShape, ranks: int, device: str | None, dtype: Dtype) -> DeviceProfile:
+    from vllm_ascend_vit.measuring.calibrate import calibrate
+    from vllm_ascend_vit.ranks import RankPool
+
+    if ranks < 2:
+        raise ValueError("--calibrate measures the links too, so it needs at least 2 ranks")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot save {path}: there is no folder {path.parent}")
+    if path.exists():
+        load_profile(str(path.absolute()))  # only a profile is overwritten
+    with options.progress.status("Measuring"), RankPool(ranks, device) as pool:
+        constants = pool.run(calibrate, shape, dtype.torch)[0]
+    path.write_text(constants.model_dump_json(indent=2) + "\n")
+    options.progress.print(f"Saved. To serve with it, set {PREFIX}PROFILE={path.absolute()}", soft_wrap=True)
+    return constants
+
+
+def _report(grids: Sequence[Grid], cost: CostModel) -> dict[str, Any]:
+    passes = plan_batch(grids, cost, settings().patch_budget, settings().plan)
+    estimates = [plan_estimate(passes, cost), data_mode_estimate(grids, cost), weights_mode_estimate(grids, cost)]
+    shares = []
+    for rank in range(cost.ranks):
+        shared = sum(one.shards[rank] for one in passes)
+        shares.append({"whole": sum(one.patches(rank) for one in passes) - shared, "shared": shared})
+    return {
+        "profile": cost.profile.model_dump(mode="json"),
+        "patches": sum(map(prod, grids)),
+        "frames": sum(grid[0] for grid in grids),
+        "shared_frames": sum(len(one.shared) for one in passes),
+        "passes": len(passes),
+        "patches_by_rank": shares,
+        "predicted": {name: each and each._asdict() for name, each in zip(_LABELS, estimates, strict=True)},
+    }
+
+
+def _draw(report: dict[str, Any]) -> None:
+    results.print(
+        "Patches: {patches:,}   frames: {frames:,} ({shared_frames:,} shared)   passes: {passes:,}\n".format(**report)
+    )
+    most = max(sum(share.values()) for share in report["patches_by_rank"])
+    bars = Table("rank", "", *number_columns(f"{_WHOLE} whole", f"{_SHARED} shared"), box=None)
+    for rank, share in enumerate(report["patches_by_rank"]):
+        whole, both = (round(_BAR_COLUMNS * patches / most) for patches in (share["whole"], sum(share.values())))
+        bar = Text.assemble((_WHOLE * whole, "green"), (_SHARED * (both - whole), "cyan"))
+        bars.add_row(str(rank), bar, f"{share['whole']:,}", f"{share['shared']:,}")
+    results.print(bars, "")
+
+    times = Table("", *number_columns("predicted time", "over ours", "bytes moved"), box=None)
+    for name, estimate in report["predicted"].items():
+        if estimate is None:
+            times.add_row(_LABELS[name], "heads don't divide")
+        else:
+            ratio = estimate["seconds"] / report["predicted"]["ours"]["seconds"]
+            times.add_row(
+                _LABELS[name], duration(estimate["seconds"]), f"{ratio:.2f}x", decimal(estimate["bytes_sent"])
+            )
+    source = "measured" if report["profile"]["measured"] else "estimated, not measured"
+    results.print(times, f"\nPredictions from profile {report['profile']['name']} ({source}).")
+    results.print("vLLM's modes are costed with our kernels, so only the split differs.")

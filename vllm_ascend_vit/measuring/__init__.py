@@ -1,0 +1,1 @@
+"""Timing on the user's ranks: calibration and benchmarks."""
