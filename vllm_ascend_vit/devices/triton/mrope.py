@@ -11,9 +11,9 @@ from vllm_ascend_vit.devices.triton.tiles import kernel, load_fp32, store_rotate
 
 
 @triton.jit
-def _norm_scales(  # noqa: ANN202
+def _norm_scales(
     weight: tl.tensor, offset: tl.tensor, half: tl.tensor, rest: tl.tensor, HALF: tl.constexpr, SIZE: tl.constexpr
-):
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A norm's weight, cut like a head: the rotated halves and the rest. Unused without a weight."""
     low, high, tail = offset, offset, offset
     if weight is not None:
