@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import ctypes
 import io
 import os
 import signal
@@ -95,6 +96,7 @@ def serve(model, *, python=sys.executable, tp=1, compiled=False, threads=1, args
             stdout=log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
+            preexec_fn=_stop_with_parent,
         )
         try:
             server = Server(process, client, Path(log.name))
@@ -151,6 +153,12 @@ def _environment(python, threads):
 def _free_port():
     with socket.create_server((HOST, 0)) as listener:
         return listener.getsockname()[1]
+
+
+def _stop_with_parent():
+    """A caller that is killed never reaches `_stop`, so ask Linux to signal the server when the caller is gone."""
+    pr_set_pdeathsig = 1
+    ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGTERM)
 
 
 def _stop(process):

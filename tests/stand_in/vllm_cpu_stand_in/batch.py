@@ -12,6 +12,7 @@ __all__ = [
     "combine_sampled_and_draft_tokens_cpu",
     "compute_slot_mapping_cpu",
     "gather_block_table_cpu",
+    "get_prompt_logprobs_token_ids_cpu",
     "post_update_cpu",
     "prepare_mrope_positions_cpu",
     "prepare_pos_seq_lens_cpu",
@@ -57,6 +58,14 @@ def prepare_prefill_inputs_cpu(
     for row, tokens in _requests(idx_mapping, query_start_loc):
         if num_computed_tokens[row] < prefill_len[row]:
             input_ids[tokens] = all_token_ids[row, _places(tokens, num_computed_tokens[row])]
+
+
+def get_prompt_logprobs_token_ids_cpu(num_tokens, query_start_loc, idx_mapping, num_computed_tokens, all_token_ids):
+    """The token that follows each of the step's tokens."""
+    following = torch.zeros(num_tokens, dtype=torch.long)
+    for row, tokens in _requests(idx_mapping, query_start_loc):
+        following[tokens] = all_token_ids[row, _places(tokens, num_computed_tokens[row]) + 1]
+    return following
 
 
 def prepare_pos_seq_lens_cpu(idx_mapping, query_start_loc, num_computed_tokens, pos, seq_lens):

@@ -11,6 +11,9 @@ START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 
 
 class StandInPlatform(CpuPlatform):
+    # For vLLM's small helpers only, which would otherwise call the C++ compiler even in an eager server.
+    simple_compile_backend = "eager"
+
     @classmethod
     def get_cpu_architecture(cls):
         # 0.36 demands triton-cpu on x86, and gives any other architecture the standalone runner.

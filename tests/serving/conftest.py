@@ -1,0 +1,21 @@
+import functools
+
+import pytest
+
+from tests.serving.recording import record
+from tests.support.checkpoints import random_checkpoint
+from tests.support.server import STOCK
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    return {kind: random_checkpoint(tmp_path_factory.mktemp(kind), moe=kind == "moe") for kind in ("dense", "moe")}
+
+
+@pytest.fixture(scope="session")
+def stock(checkpoints):
+    """What a version of vLLM answers with the plugin off.
+
+    In float32, ranks and compilation change only the rounding, so one eager rank is the reference for them all.
+    """
+    return functools.cache(lambda version, kind: record(checkpoints[kind], version, env=STOCK))

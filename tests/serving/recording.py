@@ -1,0 +1,64 @@
+"""Starts a server, sends it a fixed set of prompts and records everything that the tests look at."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from tests.support.checkpoints import make_processor
+from tests.support.server import PYTHONS, ROOT, serve
+
+NEW_TOKENS = 6
+VOCABULARY = len(make_processor().tokenizer)
+
+
+def _noise(seed, height, width):
+    return Image.fromarray(np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8))
+
+
+# No picture appears twice, or vLLM would take it from its encoder cache. The first has 77 tokens, so two ranks get
+# uneven shards, and its prefill is cut inside the picture.
+PROMPTS = {
+    "one image": [_noise(0, 224, 352), "What is this?"],
+    "several images": [_noise(1, 96, 160), "and", _noise(2, 64, 64), _noise(3, 192, 96), "Which is wider?"],
+    "video": [[_noise(seed, 96, 128) for seed in range(4, 10)], "What happens?"],
+    "text": ["Rotary positions matter only once a prompt is long enough to have some."],
+}
+
+
+@dataclass(frozen=True)
+class Reply:
+    tokens: list[int]
+    logprobs: np.ndarray  # [new tokens, vocabulary]
+    calls: list[Counter]  # on each rank, by the profiler's name for what was called
+    log: str  # printed while the request ran
+
+
+@dataclass(frozen=True)
+class Recording:
+    startup_log: str
+    replies: dict[str, Reply]
+
+
+def record(model, version, *, env, tp=1, compiled=False):
+    args = ["--dtype", "float32", "--max-num-batched-tokens", 64, "--max-logprobs", VOCABULARY]
+    args += ["--return-tokens-as-token-ids", "--worker-extension-cls", "tests.serving.op_counter.OpCounter"]
+    env = env | {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)}
+    with serve(model, python=PYTHONS[version], tp=tp, compiled=compiled, args=args, env=env) as server:
+        return Recording(server.log, {name: _request(server, parts) for name, parts in PROMPTS.items()})
+
+
+def _request(server, parts):
+    log_start = len(server.log)
+    server.post("/collective_rpc", method="start_counting_ops")
+    reply = server.chat(*parts, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=True, top_logprobs=VOCABULARY)
+    calls = server.post("/collective_rpc", method="stop_counting_ops")["results"]
+
+    steps = reply["choices"][0]["logprobs"]["content"]
+    logprobs = [[entry["logprob"] for entry in sorted(step["top_logprobs"], key=_token_id)] for step in steps]
+    return Reply(list(map(_token_id, steps)), np.array(logprobs), list(map(Counter, calls)), server.log[log_start:])
+
+
+def _token_id(entry):
+    return int(entry["token"].removeprefix("token_id:"))
