@@ -32,7 +32,8 @@ def register() -> None:
 
     reason = unsupported_version(vllm.__version__) if settings().enable else f"{PREFIX}ENABLE is false"
     if reason:
-        logger.log(logging.WARNING if settings().enable else logging.INFO, "vllm-ascend-vit is off: %s", reason)
+        # 0.36 loads plugins before it sets up logging, when anything below a warning is dropped.
+        logger.warning("vllm-ascend-vit is off: %s", reason)
         return
 
     from vllm_ascend_vit.hosts.vllm.registry import extend_registered_models

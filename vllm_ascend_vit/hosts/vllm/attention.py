@@ -34,7 +34,7 @@ def mrope_obstacle(layers: list[Any]) -> str | None:
 def fuse_mrope(layers: list[Any]) -> str:
     """Change these instances, since vllm-ascend patches vLLM's classes. Returns the kernel's name."""
     for layer in layers:
-        layer.__class__ = _fused(type(layer))
+        layer.__class__ = _fused(layer.__class__)
     layer, rotary = layers[0], layers[0].rotary_emb
     spec = MropeSpec(
         dtype=rotary.dtype,
