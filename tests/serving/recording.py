@@ -9,6 +9,7 @@ from PIL import Image
 from tests.support.checkpoints import make_processor
 from tests.support.server import PYTHONS, ROOT, serve
 
+MROPE, ROTARY_PACK = "vllm_ascend_vit_cpu::mrope", "vllm_ascend_vit_cpu::rotary_pack"
 NEW_TOKENS = 6
 VOCABULARY = len(make_processor().tokenizer)
 
@@ -34,6 +35,10 @@ class Reply:
     calls: list[Counter]  # on each rank, by the profiler's name for what was called
     log: str  # printed while the request ran
 
+    def our_operators(self):
+        assert all(calls["aten::linear"] for calls in self.calls), "the profiler did not see the model"
+        return {name for calls in self.calls for name in calls if name.startswith("vllm_ascend_vit")}
+
 
 @dataclass(frozen=True)
 class Recording:
@@ -41,12 +46,17 @@ class Recording:
     replies: dict[str, Reply]
 
 
-def record(model, version, *, env, tp=1, compiled=False):
-    args = ["--dtype", "float32", "--max-num-batched-tokens", 64, "--max-logprobs", VOCABULARY]
+def assert_same_logprobs(reply, expected):
+    assert reply.tokens == expected.argmax(-1).tolist()
+    np.testing.assert_allclose(reply.logprobs, expected, rtol=0, atol=1e-4)
+
+
+def record(model, version, *, env=None, tp=1, compiled=False, args=(), prompts=tuple(PROMPTS)):
+    args = [*args, "--dtype", "float32", "--max-num-batched-tokens", 64, "--max-logprobs", VOCABULARY]
     args += ["--return-tokens-as-token-ids", "--worker-extension-cls", "tests.serving.op_counter.OpCounter"]
-    env = env | {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)}
+    env = (env or {}) | {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)}
     with serve(model, python=PYTHONS[version], tp=tp, compiled=compiled, args=args, env=env) as server:
-        return Recording(server.log, {name: _request(server, parts) for name, parts in PROMPTS.items()})
+        return Recording(server.log, {name: _request(server, PROMPTS[name]) for name in prompts})
 
 
 def _request(server, parts):

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from tests.serving.recording import NEW_TOKENS, PROMPTS, record
+from tests.serving.recording import MROPE, NEW_TOKENS, PROMPTS, ROTARY_PACK, assert_same_logprobs, record
 from tests.support.checkpoints import TEXT, VISION
 
-MROPE, ROTARY_PACK = "vllm_ascend_vit_cpu::mrope", "vllm_ascend_vit_cpu::rotary_pack"
 PLAN_LINE = re.compile(r"vllm-ascend-vit: rank (\d+) of (\d+) ran (\d+) of (\d+) patches \((\d+) shared, (\d+) whole\)")
 
 
@@ -19,19 +18,22 @@ class Setup(NamedTuple):
     tp: int
     compiled: bool
     plan: str
+    workers: str = "fork"
 
     def __str__(self):
         return f"{self.version}-{self.kind}-tp{self.tp}-{'compiled' if self.compiled else 'eager'}-{self.plan}"
 
 
-# Starting a server is the whole cost of these tests. Each version meets each model, rank count and mode, and across
-# the two versions every pair of those meets too.
+# Starting a server is the whole cost of these tests, so on each version they cover every pair of model, rank count
+# and mode rather than the product. Workers are forked to save time, but for one setup that spawns as vLLM does.
 SETUPS = [
+    Setup("0.36", "dense", tp=1, compiled=False, plan="auto"),
     Setup("0.36", "dense", tp=2, compiled=True, plan="shared"),
     Setup("0.36", "moe", tp=1, compiled=True, plan="auto"),
-    Setup("0.36", "moe", tp=2, compiled=False, plan="whole"),
-    Setup("0.23", "dense", tp=1, compiled=False, plan="auto"),
+    Setup("0.36", "moe", tp=2, compiled=False, plan="whole", workers="spawn"),
+    Setup("0.23", "dense", tp=1, compiled=True, plan="auto"),
     Setup("0.23", "dense", tp=2, compiled=False, plan="auto"),
+    Setup("0.23", "moe", tp=1, compiled=False, plan="auto"),
     Setup("0.23", "moe", tp=2, compiled=True, plan="shared"),
 ]
 
@@ -44,14 +46,13 @@ def config(request):
 @pytest.fixture(scope="module")
 def ours(config, checkpoints):
     env = {"VLLM_ASCEND_VIT_PLAN": config.plan, "VLLM_ASCEND_VIT_LOG_PLANS": "1"}
+    env["VLLM_WORKER_MULTIPROC_METHOD"] = config.workers
     return record(checkpoints[config.kind], config.version, tp=config.tp, compiled=config.compiled, env=env)
 
 
 @pytest.mark.parametrize("prompt", PROMPTS)
 def test_logprobs_match_stock(config, ours, stock, prompt):
-    reply, expected = ours.replies[prompt], stock(config.version, config.kind).replies[prompt]
-    assert reply.tokens == expected.tokens
-    np.testing.assert_allclose(reply.logprobs, expected.logprobs, rtol=0, atol=1e-4)
+    assert_same_logprobs(ours.replies[prompt], stock(config.version, config.kind).replies[prompt].logprobs)
 
 
 def test_one_line_says_that_the_plugin_is_on(ours):

@@ -1,11 +1,10 @@
 """The reference of the other tests: stock vLLM on the CPU stand-in. It must be right, and hold nothing of ours."""
 
-import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from tests.serving.recording import NEW_TOKENS, PROMPTS
+from tests.serving.recording import NEW_TOKENS, PROMPTS, assert_same_logprobs
 from tests.support.server import PYTHONS
 
 pytestmark = [pytest.mark.parametrize("kind", ["dense", "moe"]), pytest.mark.parametrize("version", PYTHONS)]
@@ -27,8 +26,7 @@ def test_logprobs_match_transformers(stock, checkpoints, version, kind, prompt):
         **inputs, max_new_tokens=NEW_TOKENS, eos_token_id=None, output_logits=True, return_dict_in_generate=True
     )
 
-    expected = torch.cat(output.logits).log_softmax(-1).numpy()
-    np.testing.assert_allclose(stock(version, kind).replies[prompt].logprobs, expected, rtol=0, atol=1e-4)
+    assert_same_logprobs(stock(version, kind).replies[prompt], torch.cat(output.logits).log_softmax(-1).numpy())
 
 
 def test_nothing_of_ours_runs(stock, version, kind):
@@ -36,6 +34,4 @@ def test_nothing_of_ours_runs(stock, version, kind):
     assert "vllm-ascend-vit is off: VLLM_ASCEND_VIT_ENABLE" in recording.startup_log
     assert " is on:" not in recording.startup_log
     for reply in recording.replies.values():
-        (calls,) = reply.calls
-        assert calls["aten::linear"] > 0, "the profiler did not see the model"
-        assert [name for name in calls if name.startswith("vllm_ascend_vit")] == []
+        assert reply.our_operators() == set()
