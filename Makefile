@@ -4,6 +4,7 @@ UV := .tools/bin/uv
 BIN := .venv/bin
 EDITABLE := build/editable
 CXX_SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h')
+CXX_FORMATTED := $(CXX_SOURCES) $(wildcard benchmarks/*.cpp tests/kernels/*.cpp)
 
 # A server starts twice as fast once Python has cached its bytecode.
 unexport PYTHONDONTWRITEBYTECODE
@@ -29,12 +30,12 @@ lint: .venv/.requirements ## Check style and types
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FORMATTED)
 
 format: .venv/.requirements ## Fix what lint can fix by itself
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(CXX_SOURCES)
+	$(BIN)/clang-format -i $(CXX_FORMATTED)
 
 lock: | $(UV) ## Pin requirements/*.txt again after a change to requirements/*.in or the dependencies
 	for name in vllm036 vllm023; do \

@@ -9,6 +9,9 @@ from torch.distributed import ProcessGroup
 
 __all__ = ["all_to_all_3d", "all_to_all_4d", "gather_and_unpad", "pad_and_shard"]
 
+# Newer torch warns on the old name.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
 
 def rank_and_size(group: ProcessGroup | None) -> tuple[int, int]:
     if group is None:
@@ -135,5 +138,5 @@ def gather_and_unpad(shard: Tensor, length: int, group: ProcessGroup | None) -> 
     if ranks == 1 or not shard.numel():
         return shard[:length] if ranks == 1 else shard.new_empty(length, *shard.shape[1:])
     gathered = shard.new_empty(ranks * len(shard), *shard.shape[1:])
-    dist.all_gather_into_tensor(gathered, shard.contiguous(), group=group)
+    _all_gather(gathered, shard.contiguous(), group=group)
     return gathered[:length]

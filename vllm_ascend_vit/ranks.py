@@ -152,8 +152,6 @@ def _serve(
         try:
             task = pipe.recv_bytes()
         except EOFError:
-            if rank:
-                dist.destroy_process_group()
             return
         try:
             rank = rank or _join(index, count, device_type, store)

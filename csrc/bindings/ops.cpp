@@ -215,6 +215,12 @@ Tensor add_layer_norm(const Tensor& residual_tensor, const Tensor& delta_tensor,
   return out;
 }
 
+void gelu(const Tensor& x_tensor) {
+  const Argument x("x", x_tensor, Access::kWrite);
+  x.require_shape("[patches, width]", {kAny, kAny});
+  run_rows(&Kernels::gelu, GeluArgs{x.output<2>(), x.size(1)}, x.size(0), x.size(1));
+}
+
 void require_lengths(const char* name, const std::vector<int64_t>& lengths, int64_t least, const Argument& tensor) {
   const int64_t rows = tensor.size(0);
   int64_t total = 0;
@@ -273,6 +279,7 @@ STABLE_TORCH_LIBRARY(vllm_ascend_vit_cpu, library) {
   library.def("mrope_(Tensor positions, Tensor(a!) query, Tensor(b!) key, " MROPE_SETTINGS ") -> ()");
   library.def("rotary_pack(Tensor qkv, Tensor cos_sin, Tensor(a!) out) -> ()");
   library.def("add_layer_norm(Tensor(a!) residual, Tensor delta, Tensor weight, Tensor bias, float eps) -> Tensor");
+  library.def("gelu_(Tensor(a!) x) -> ()");
   library.def(
       "attention(Tensor query, Tensor key, Tensor value, int[] query_lengths, int[] key_lengths, float scale, "
       "Tensor(a!) out) -> ()");
@@ -285,6 +292,7 @@ STABLE_TORCH_LIBRARY_IMPL(vllm_ascend_vit_cpu, CPU, library) {
   library.impl("mrope_", TORCH_BOX(&mrope<true>));
   library.impl("rotary_pack", TORCH_BOX(&rotary_pack));
   library.impl("add_layer_norm", TORCH_BOX(&add_layer_norm));
+  library.impl("gelu_", TORCH_BOX(&gelu));
   library.impl("attention", TORCH_BOX(&attention));
 }
 

@@ -3,6 +3,7 @@
 #include "target.h"
 
 VIT_BEGIN_TARGET("avx2,fma,f16c")
+#include "gelu.h"
 #include "layer_norm.h"
 #include "rotary.h"
 
@@ -50,7 +51,7 @@ struct Avx2 : Vectors<8> {
 
 }  // namespace
 
-const Kernels kAvx2Kernels = {mrope<Avx2>, rotary_pack<Avx2>, add_layer_norm<Avx2>};
+const Kernels kAvx2Kernels = {mrope<Avx2>, rotary_pack<Avx2>, add_layer_norm<Avx2>, gelu<Avx2>};
 
 }  // namespace vit
 VIT_END_TARGET

@@ -4,6 +4,7 @@
 
 VIT_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,fma")
 #include "attention.h"
+#include "gelu.h"
 #include "layer_norm.h"
 #include "rotary.h"
 #include "simd_avx512.h"
@@ -18,7 +19,8 @@ struct Avx512Bf16 : Avx512 {
 
 }  // namespace
 
-const Kernels kAvx512Bf16Kernels = {mrope<Avx512Bf16>, rotary_pack<Avx512Bf16>, add_layer_norm<Avx512Bf16>, attention};
+const Kernels kAvx512Bf16Kernels = {mrope<Avx512Bf16>, rotary_pack<Avx512Bf16>, add_layer_norm<Avx512Bf16>,
+                                    gelu<Avx512Bf16>, attention};
 
 }  // namespace vit
 VIT_END_TARGET

@@ -3,6 +3,7 @@
 #include <arm_neon.h>
 #endif
 
+#include "gelu.h"
 #include "layer_norm.h"
 #include "rotary.h"
 
@@ -54,6 +55,6 @@ struct Portable : Vectors<4> {
 
 }  // namespace
 
-const Kernels kPortableKernels = {mrope<Portable>, rotary_pack<Portable>, add_layer_norm<Portable>};
+const Kernels kPortableKernels = {mrope<Portable>, rotary_pack<Portable>, add_layer_norm<Portable>, gelu<Portable>};
 
 }  // namespace vit

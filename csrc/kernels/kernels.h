@@ -82,6 +82,11 @@ struct AddLayerNormArgs {
   float eps;
 };
 
+struct GeluArgs {
+  Output<2> x;
+  int64_t width;
+};
+
 struct AttentionArgs {
   Input<3> query;  // bf16 [rows, heads, size], as are key and value
   Input<3> key;
@@ -99,6 +104,7 @@ struct Kernels {
   void (*mrope)(const MropeArgs&, int64_t begin, int64_t end);
   void (*rotary_pack)(const RotaryPackArgs&, int64_t begin, int64_t end);
   void (*add_layer_norm)(const AddLayerNormArgs&, int64_t begin, int64_t end);
+  void (*gelu)(const GeluArgs&, int64_t begin, int64_t end);
   // Takes tasks until none is left. Null where the instruction set has no bf16 dot product.
   void (*attention)(const AttentionArgs&, AttentionTasks&) = nullptr;
 };

@@ -25,19 +25,29 @@ void rotate_head(const T* in, const float* cos_sin, int64_t half, int64_t size, 
 }
 
 template <class V, class T>
-void normalize_and_rotate_head(const T* in, const float* weight, float eps, const float* cos_sin, int64_t half,
-                               int64_t size, T* out) {
+float sum_of_squares(const T* in, int64_t size) {
   Sum<V> squares;
   for_vectors<V>(0, size, [&](int64_t i, auto lanes) {
     const auto x = load<V>(in + i, lanes);
     squares.add(x * x);
   });
-  const float scale = 1 / std::sqrt(squares.total() / size + eps);
+  return squares.total();
+}
+
+template <class V, class T>
+void normalize_and_rotate_head(const T* in, const float* weight, float scale, const float* cos_sin, int64_t half,
+                               int64_t size, T* out) {
   const auto normed = [&](int64_t i, auto lanes) {
     return load<V>(in + i, lanes) * (load<V>(weight + i, lanes) * scale);
   };
   rotate<V>(normed, cos_sin, half, out);
   for_vectors<V>(2 * half, size, [&](int64_t i, auto lanes) { store<V>(out + i, normed(i, lanes), lanes); });
+}
+
+// The hardware's prefetcher loses track of a loop that jumps between the halves of each head.
+template <class T>
+void prefetch(const T* first, int64_t count) {
+  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(first + i);
 }
 
 // Which of a token's three positions drives a frequency.
@@ -64,9 +74,11 @@ VIT_KERNEL void mrope_rows(const MropeArgs& args, int64_t begin, int64_t end) {
   const int64_t size = args.head_size, half = args.rotary_size / 2;
   const float eps = args.eps;
 
-  float* const cos_sin = thread_scratch<float>(4 * half + 2 * size);
+  float* const cos_sin =
+      thread_scratch<float>(4 * half + 2 * size + std::max(args.operands[0].heads, args.operands[1].heads));
   float* const axes = cos_sin + 2 * half;
   float* const weights[] = {axes + 2 * half, axes + 2 * half + size};
+  float* const scales = weights[1] + size;
   for (int64_t i = 0; i < half; ++i) axes[i] = axes[half + i] = frequency_axis(args, i);
   for (int which : {0, 1}) {
     const Input<1>& weight = args.operands[which].norm_weight;
@@ -79,14 +91,20 @@ VIT_KERNEL void mrope_rows(const MropeArgs& args, int64_t begin, int64_t end) {
   }
 
   for (int64_t token = begin; token < end; ++token) {
+    const int64_t next = std::min(token + 1, end - 1);
     with_type_or_float<T>(args.table.dtype, [&]<class Table>(Table) { look_up<V, Table>(args, token, axes, cos_sin); });
     for (int which : {0, 1}) {
       const MropeOperand x = args.operands[which];  // a copy, which the stores cannot alias
+      // All heads first: one head's sum, root and division are a long chain that its rotation would wait for.
+      for (int64_t head = 0; x.norm_weight.data && head < x.heads; ++head) {
+        scales[head] = 1 / std::sqrt(sum_of_squares<V>(x.in.at<T>(token, head), size) / size + eps);
+      }
       for (int64_t head = 0; head < x.heads; ++head) {
+        prefetch(x.in.at<T>(next, head), size);
         const T* in = x.in.at<T>(token, head);
         T* out = x.out.at<T>(token, head);
         if (x.norm_weight.data) {
-          normalize_and_rotate_head<V>(in, weights[which], eps, cos_sin, half, size, out);
+          normalize_and_rotate_head<V>(in, weights[which], scales[head], cos_sin, half, size, out);
         } else {
           rotate_head<V>(in, cos_sin, half, size, out);
         }

@@ -182,6 +182,14 @@ double add_layer_norm_error(const vit::Kernels& kernels, Format format, int64_t 
   return worst;
 }
 
+double gelu_error(const vit::Kernels& kernels, Format format, int64_t width) {
+  Matrix x(format, 1, width);
+  Row exact = x.row(0);
+  for (double& v : exact) v *= (1 + std::tanh(std::sqrt(2 / M_PI) * (v + 0.044715 * v * v * v))) / 2;
+  kernels.gelu({x.view<void>(1), width}, 0, 1);
+  return x.error(0, exact);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -190,8 +198,10 @@ int main(int argc, char** argv) {
     std::printf("FAILED: this CPU's best instruction set is %s, and the argument must name it\n", set.name);
     return 1;
   }
-  const std::pair<const char*, decltype(&mrope_error)> checks[] = {
-      {"mrope", mrope_error}, {"rotary_pack", rotary_pack_error}, {"add_layer_norm", add_layer_norm_error}};
+  const std::pair<const char*, decltype(&mrope_error)> checks[] = {{"mrope", mrope_error},
+                                                                   {"rotary_pack", rotary_pack_error},
+                                                                   {"add_layer_norm", add_layer_norm_error},
+                                                                   {"gelu", gelu_error}};
   bool passed = true;
   for (const auto& [op, error] : checks) {
     for (const Format& format : kFormats) {

@@ -3,7 +3,7 @@
 import re
 import sys
 
-KERNELS = ["mrope_rows", "rotary_pack_rows", "add_layer_norm_rows"]
+KERNELS = ["mrope_rows", "rotary_pack_rows", "add_layer_norm_rows", "gelu_rows"]
 TYPES = ["float", "vit::BFloat16", "vit::Float16"]
 VECTOR_PRODUCT = r"\bf(?:mul|mla|mls)\s+v\d+\.4s"
 SCALAR_PRODUCT = r"\bf(?:n?mul|n?madd|n?msub)\s+s\d+"

@@ -105,6 +105,19 @@ def test_add_layer_norm(name, data):
     residual.assert_gaps_untouched()
 
 
+@each_instruction_set
+@seeded(30)
+def test_gelu(name, data):
+    dtype, _ = draw_dtypes(data)
+    x = draw_tensor(data, dtype, data.draw(st.integers(0, 6)), data.draw(st.integers(1, 100)))
+    before = x.tensor.double().clone()
+
+    with using(name):
+        ops.gelu_(x.tensor)
+    assert_rounded_once(x.tensor, torch.nn.functional.gelu(before, approximate="tanh"), before.abs())
+    x.assert_gaps_untouched()
+
+
 @or_refusal
 @seeded(150)
 def test_attention(data):

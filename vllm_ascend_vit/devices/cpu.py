@@ -28,6 +28,11 @@ def _add_layer_norm(residual: Tensor, delta: Tensor, weight: Tensor, bias: Tenso
     return _ops.add_layer_norm.default(residual, delta, weight, bias, eps), residual
 
 
+def _gelu(x: Tensor) -> Tensor:
+    _ops.gelu_.default(x)
+    return x
+
+
 def _attention(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, scale: float, out: Tensor) -> None:
     _ops.attention.default(query, key, value, lengths.queries, lengths.keys, scale, out)
 
@@ -53,7 +58,7 @@ class Cpu(Device):
     type = "cpu"
     collective_backend = "gloo"
     # Keeps every temporary small enough for malloc to reuse; larger ones are mapped afresh and fault in each layer.
-    row_tile = 1024
+    row_tile = 768
     timing_rows = 384
     synchronous = True
 
@@ -88,6 +93,7 @@ class Cpu(Device):
         kernels: dict[str, Callable[..., Any]] = {
             "rotary_pack": _ops.rotary_pack.default,
             "add_layer_norm": _add_layer_norm,
+            "gelu": _gelu,
         }
         if spec.dtype == torch.bfloat16 and "avx512_bf16" in _ops.instruction_sets():
             kernels["attention"] = _attention

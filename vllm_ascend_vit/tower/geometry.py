@@ -24,8 +24,11 @@ class Geometry(NamedTuple):
     weights: Tensor
     """fp32 [patches, 4]: their bilinear weights."""
 
+    def nbytes(self) -> int:
+        return self.cos_sin.nbytes + self.corners.nbytes + self.weights.nbytes
+
     def rows(self, rows: slice) -> "Geometry":
-        return Geometry(*(table[rows] for table in self))
+        return Geometry(self.cos_sin[rows], self.corners[rows], self.weights[rows])
 
     def add_positions(self, patches: Tensor, table: Tensor) -> Tensor:
         total = patches.float()
@@ -40,7 +43,7 @@ def geometry_of(spans: Sequence[Span], shape: TowerShape, device: torch.device) 
     return Geometry(*(torch.cat(tables).to(device, non_blocking=True) for tables in zip(*parts, strict=True)))
 
 
-@cached(LRUCache(CACHE_BYTES, getsizeof=lambda geometry: sum(table.nbytes for table in geometry)), lock=Lock())
+@cached(LRUCache(CACHE_BYTES, getsizeof=Geometry.nbytes), lock=Lock())
 def _frame_geometry(height: int, width: int, shape: TowerShape) -> Geometry:
     """Kept on the host, outside the memory that vLLM profiles and puts to sleep."""
     merge, side = shape.merge_size, shape.position_side
