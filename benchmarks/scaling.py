@@ -60,9 +60,9 @@ def speed_up(shape: TowerShape, rounds: int) -> None:
 
 
 def growth(shape: TowerShape, rounds: int) -> None:
-    """The smaller video already fills a pass: below the budget, memory does grow with the batch."""
+    """Both videos take several passes: below the budget, memory does grow with the batch."""
     with race([Contender("2 ranks", 2, one_core)], shape, DTYPE, "cpu") as ready:
-        for frames in (20, 200):
+        for frames in (40, 400):
             (result,) = ready.run([(frames, 24, 32)], rounds)
             beyond = result.peak_bytes - frames * 24 * 32 // shape.merge_unit * shape.embedding_size * DTYPE.itemsize
             results.print(f"{frames} frames: {duration(result.timing.median)}, {beyond / 1e6:.0f} MB beyond the result")
@@ -85,7 +85,7 @@ def planning_time() -> None:
 def main(depth: int = 9, rounds: int = 3) -> None:
     planning_time()
     speed_up(LARGE.cut_to(depth), rounds)
-    growth(LARGE.cut_to(1), rounds)
+    growth(LARGE.cut_to(1), rounds=2)
 
 
 if __name__ == "__main__":
