@@ -1,0 +1,177 @@
+"""Open an image or a video, whatever its name, as the RGB pictures that a person would see."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
+
+MAX_PIXELS = 120_000_000  # of an image, or of one frame
+MAX_FRAMES = 1_000_000
+
+# Both lists leave out formats that run other programs or name other files, such as PostScript and playlists.
+_IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+_VIDEO_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg"
+_ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")  # in the others, further pictures are pages or previews
+_DEFAULT_DELAY_MS = 100  # how long browsers show a frame that has no delay
+
+# Ours is the limit, and it gives an error.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+@dataclass(frozen=True)
+class Clip:
+    """A video or an animation, not yet decoded."""
+
+    frames: int
+    fps: float
+    size: tuple[int, int]
+    """Width and height as shown."""
+    pictures: Callable[[Collection[int]], Iterator[Image.Image]]
+    """Decodes the frames with these indices, one at a time. They still have to be stretched to `size`."""
+
+
+class FewerFrames(ValueError):
+    """A video has packets that give no picture, as one does that was cut between key frames."""
+
+    def __init__(self, frames: int) -> None:
+        super().__init__(f"only {frames} of its frames can be decoded")
+        self.frames = frames
+
+
+def open_media(path: Path) -> Image.Image | Clip:
+    if not path.stat().st_size:
+        raise ValueError("the file is empty")
+    try:
+        image = Image.open(path, formats=_IMAGE_FORMATS)
+    except UnidentifiedImageError:
+        return _video(path)
+    except Image.DecompressionBombError:
+        raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels") from None
+    with image:
+        _require_size(*image.size)
+        if image.format in _ANIMATED_FORMATS and getattr(image, "is_animated", False):
+            return _animation(path, image)
+        return _as_seen(image)
+
+
+def _require_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"{width}x{height} is more than the limit of {MAX_PIXELS:,} pixels")
+
+
+def _require_length(frames: int) -> None:
+    if frames > MAX_FRAMES:
+        raise ValueError(f"it has more than the limit of {MAX_FRAMES:,} frames")
+
+
+def _as_seen(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+        values = np.asarray(image)
+        if image.mode == "F" or values.min() < 0 or values.max() > 0xFFFF:
+            raise ValueError("its pixels are floats or signed or 32-bit integers, with no set white; use 8 or 16 bits")
+        hidden = values == image.info.get("transparency", -1)
+        image = Image.fromarray(np.where(hidden, 255, values >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _animation(path: Path, image: Any) -> Clip:
+    _require_length(image.n_frames)
+    milliseconds = 0
+    for frame in ImageSequence.Iterator(image):
+        _require_size(*frame.size)  # a GIF may grow
+        frame.load()  # WebP tells a frame's delay only then
+        milliseconds += frame.info.get("duration") or _DEFAULT_DELAY_MS
+    fps = 1000 * image.n_frames / milliseconds
+    return Clip(image.n_frames, fps, _as_seen(image).size, partial(_animation_pictures, path))
+
+
+def _animation_pictures(path: Path, indices: Collection[int]) -> Iterator[Image.Image]:
+    with Image.open(path, formats=_ANIMATED_FORMATS) as image:
+        for index in sorted(indices):
+            image.seek(index)
+            yield _as_seen(image)
+
+
+@contextmanager
+def _video_stream(path: Path) -> Iterator[Any]:
+    try:
+        # An absolute path is never taken for a URL. Opening would decode a frame, but for skip_frame.
+        options = {"format_whitelist": _VIDEO_FORMATS, "skip_frame": "all"}
+        container = av.open(str(path.absolute()), options=options, metadata_errors="ignore")
+    except av.FFmpegError:
+        raise ValueError("it is truncated, or not an image or a video in a supported format") from None
+    with container:
+        # FFmpeg would show one tile of the photo.
+        if "mif1" in container.metadata.get("compatible_brands", ""):
+            raise ValueError("HEIC photos are not supported; convert it to JPEG")
+        streams = [one for one in container.streams.video if not one.disposition & av.stream.Disposition.attached_pic]
+        if not streams or streams[0].codec_context is None:
+            raise ValueError("it has no video track that can be decoded")
+        streams[0].codec_context.options = {"max_pixels": str(MAX_PIXELS)}  # the size may change in mid-stream
+        try:
+            yield streams[0]
+        except av.FFmpegError as error:
+            raise ValueError(f"it is truncated or damaged: {error.strerror}") from None
+
+
+def _video(path: Path) -> Clip:
+    with _video_stream(path) as stream:
+        _require_size(stream.width, stream.height)
+        _require_length(stream.frames)
+        frames, seconds = _measure(stream)
+    with _video_stream(path) as stream:
+        first = next(stream.container.decode(stream), None)
+        if first is None:
+            raise FewerFrames(0)
+        size = round(first.width * (stream.sample_aspect_ratio or 1)), first.height
+        fps = frames / seconds if seconds else float(stream.guessed_rate or 1)
+    return Clip(frames, fps, size[::-1] if first.rotation % 180 == 90 else size, partial(_video_pictures, path))
+
+
+def _measure(stream: Any) -> tuple[int, float]:
+    """Frames and seconds, from the packets: many containers state neither, and a truncated file states too much."""
+    container, frames = stream.container, 0
+    start, end, end_of_any = float("inf"), float("-inf"), 0.0
+    for packet in container.demux():
+        if not packet.size:
+            continue
+        time = packet.dts if packet.pts is None else packet.pts
+        begins, ends = (float(((time or 0) + more) * packet.time_base) for more in (0, packet.duration or 0))
+        end_of_any = max(end_of_any, ends)
+        if packet.stream is stream and not packet.is_discard:
+            if packet.is_corrupt:
+                raise ValueError(f"it is truncated or damaged at frame {frames}")
+            frames += 1
+            _require_length(frames)
+            if time is not None:
+                start, end = min(start, begins), max(end, ends)
+    stated = (container.duration or 0) / av.time_base
+    if end_of_any < stated - 1:
+        raise ValueError(f"it is truncated: it ends after {end_of_any:.1f} of its {stated:.1f} seconds")
+    # Where the stated rate fits the clock it is exact, and the clock is rounded.
+    seconds, rate = max(end - start, 0), stream.average_rate
+    return frames, float(frames / rate) if rate and abs(seconds * rate - frames) <= 1 else seconds
+
+
+def _video_pictures(path: Path, indices: Collection[int]) -> Iterator[Image.Image]:
+    wanted, decoded, rotation = set(indices), 0, 0
+    with _video_stream(path) as stream:
+        stream.thread_type = "AUTO"
+        for frame in islice(stream.container.decode(stream), max(wanted) + 1):
+            rotation = frame.rotation or rotation  # some streams give it with the first frame only
+            if decoded in wanted:
+                yield frame.to_image().rotate(rotation, expand=True)
+            decoded += 1
+    if decoded <= max(wanted):
+        raise FewerFrames(decoded)

@@ -1,0 +1,54 @@
+"""From an image or a video file to the tower's input."""
+
+import struct
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from vllm_ascend_vit.decoding import Clip, FewerFrames, open_media
+from vllm_ascend_vit.hosts.transformers.checkpoint import Model
+from vllm_ascend_vit.hosts.transformers.processors import Processors
+from vllm_ascend_vit.planning.plan import Grid
+
+# What Pillow's formats raise on a damaged file.
+_DAMAGE = (ValueError, OSError, SyntaxError, EOFError, IndexError, struct.error)
+
+
+@dataclass(frozen=True)
+class Media:
+    pixel_values: Tensor
+    grid: Grid
+    sampled_fps: float | None = None
+    """For a video: how many of the sampled pictures fall in a second."""
+
+
+def load_processors(model: Model) -> Processors:
+    return Processors(model)
+
+
+def read_media(path: Path, processors: Processors) -> tuple[Tensor, Tensor]:
+    """`pixel_values`, float32 [patches, values], and `grid_thw`, [1, 3]. A ValueError names the file and the cause."""
+    media = load_media(path, processors)
+    return media.pixel_values, torch.tensor([media.grid])
+
+
+def load_media(path: Path, processors: Processors) -> Media:
+    try:
+        source = open_media(path)
+        if not isinstance(source, Clip):
+            pixels, grid = processors.image(source)
+            return Media(torch.from_numpy(pixels), grid)
+        try:
+            return _sampled(source, processors)
+        except FewerFrames as found:
+            return _sampled(replace(source, frames=found.frames), processors)
+    except _DAMAGE as error:
+        raise ValueError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _sampled(clip: Clip, processors: Processors) -> Media:
+    indices = processors.sample(clip.frames, clip.fps)
+    pixels, grid = processors.video(clip.pictures(indices), len(indices), clip.size)
+    return Media(torch.from_numpy(pixels), grid, clip.fps * max(len(indices) - 1, 1) / max(indices[-1], 1))
