@@ -139,7 +139,7 @@ class Mrope:
     def candidates(self, device, dtype):
         shape = (self.query_heads, self.key_heads, self.size, self.rotary_size)
         return device.mrope_candidates(
-            MropeSpec(dtype, self.table_dtype(dtype), *shape, self.sections, self.interleaved, self.normed)
+            MropeSpec(dtype, self.table_dtype(dtype), *shape, self.sections, self.interleaved, self.normed, self.normed)
         )
 
     def arguments(self, memory):

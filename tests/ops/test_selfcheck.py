@@ -15,7 +15,7 @@ from vllm_ascend_vit.ops.selfcheck import select
 
 CPU = torch.device("cpu")
 TOWER = TowerSpec(torch.bfloat16, 4, 72)
-MROPE = MropeSpec(torch.bfloat16, torch.bfloat16, 4, 2, 128, 128, (24, 20, 20), True, True)
+MROPE = MropeSpec(torch.bfloat16, torch.bfloat16, 4, 2, 128, 128, (24, 20, 20), True, True, True)
 
 
 @contextmanager
@@ -105,7 +105,7 @@ def test_ours_must_be_a_fifth_faster(monkeypatch, our_seconds, chosen):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("op", ["attention", "rotary_pack", "add_layer_norm", "gelu", "mrope"])
 def test_this_machines_candidates_all_pass(op, dtype):
-    qwen35 = MropeSpec(dtype, dtype, 4, 2, 256, 64, (11, 11, 10), True, True)
+    qwen35 = MropeSpec(dtype, dtype, 4, 2, 256, 64, (11, 11, 10), True, True, True)
     outcomes = select(op, qwen35 if op == "mrope" else TowerSpec(dtype, 16, 72), CPU, None).outcomes
     assert [outcome.failure for outcome in outcomes] == [None] * len(outcomes)
 

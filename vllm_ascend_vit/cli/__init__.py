@@ -5,6 +5,7 @@ import sys
 import typer
 
 from vllm_ascend_vit.cli.bench import bench
+from vllm_ascend_vit.cli.doctor import doctor
 from vllm_ascend_vit.cli.plan import plan
 
 app = typer.Typer(
@@ -14,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (plan, bench):
+for command in (plan, doctor, bench):
     app.command()(command)
 
 

@@ -30,7 +30,8 @@ class MropeSpec:
     rotary_size: int
     sections: tuple[int, ...]
     interleaved: bool
-    normed: bool
+    query_normed: bool
+    key_normed: bool
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,17 @@ class Device:
 
     def name(self) -> str:
         return torch.get_device_module(self.type).get_device_name()
+
+    def toolkit(self) -> str | None:
+        """The vendor's software under torch, and its version."""
+        return None
+
+    def why_unseen(self) -> str | None:
+        """What to check, if this machine seems meant to have such a device but has none."""
+        return None
+
+    def use_full_float32(self) -> None:
+        """Turn off any shortcut that rounds fp32 inputs, for this process."""
 
     def synchronize(self) -> None:
         torch.get_device_module(self.type).synchronize()

@@ -84,6 +84,12 @@ class Cuda(Gpu):
     type = "cuda"
     collective_backend = "nccl"
 
+    def toolkit(self) -> str:
+        return f"CUDA {torch.version.cuda}"
+
+    def use_full_float32(self) -> None:
+        torch.backends.cudnn.allow_tf32 = False  # on by default for convolutions
+
     def flash_kernels(self, head_size: int) -> dict[str, Callable[..., Tensor]]:
         return {**super().flash_kernels(head_size), "flash_attention_forward": _torch_flash}
 

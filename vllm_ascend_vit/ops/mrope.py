@@ -137,8 +137,8 @@ def _check(
                 f"a norm weight must be [{head_size}] on {device}; got {list(weight.shape)} on {weight.device}"
             )
     heads = _count_heads("query", query, rows[-1], head_size), _count_heads("key", key, rows[-1], head_size)
-    normed = q_weight is not None or k_weight is not None
-    return dtype, table.dtype, *heads, head_size, table_shape[1], tuple(sections), interleaved, normed
+    normed = q_weight is not None, k_weight is not None
+    return dtype, table.dtype, *heads, head_size, table_shape[1], tuple(sections), interleaved, *normed
 
 
 def _count_heads(name: str, x: Tensor, tokens: int, head_size: int) -> int:

@@ -86,7 +86,10 @@ def gelu(candidate: Candidate, spec: TowerSpec, rows: int, inputs: Inputs) -> li
 def mrope(candidate: Candidate, spec: MropeSpec, rows: int, inputs: Inputs) -> list[Call]:
     table = inputs.cos_sin(128, spec.rotary_size, spec.table_dtype)
     positions = inputs.integers(3, rows + 1, below=len(table))[:, :rows]
-    weights = [inputs.normal(spec.head_size, dtype=spec.dtype, mean=1) if spec.normed else None for _ in range(2)]
+    weights = [
+        inputs.normal(spec.head_size, dtype=spec.dtype, mean=1) if normed else None
+        for normed in (spec.query_normed, spec.key_normed)
+    ]
     sizes = [heads * spec.head_size for heads in (spec.query_heads, spec.key_heads, spec.key_heads)]
     qkv = inputs.normal(rows, sum(sizes), dtype=spec.dtype)
 

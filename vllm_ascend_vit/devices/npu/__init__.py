@@ -21,6 +21,17 @@ class Npu(Device):
     def is_available(self) -> bool:
         return find_spec("torch_npu") is not None and import_module("torch_npu").npu.is_available()
 
+    def toolkit(self) -> str:
+        return f"CANN {import_module('torch_npu.utils.collect_env').get_cann_version()}"
+
+    def why_unseen(self) -> str | None:
+        if find_spec("torch_npu") is None or self.is_available():
+            return None
+        return "Source CANN's set_env.sh, and check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES."
+
+    def use_full_float32(self) -> None:
+        torch.get_device_module(self.type).conv.allow_hf32 = False  # on by default
+
     def profile_name(self) -> str:
         return "910c" if self.name().startswith("Ascend910_93") else "910b"
 

@@ -77,8 +77,7 @@ def _vllm_ascend_mrope(
     eps: float,
     in_place: bool,
 ) -> tuple[Tensor, Tensor]:
-    if q_norm_weight is None or k_norm_weight is None:
-        raise ValueError(f"{VLLM_ASCEND_OP} needs both norm weights; pin another mrope kernel to give only one")
+    assert q_norm_weight is not None and k_norm_weight is not None  # or it is not offered
     q, k = query.flatten(1), key.flatten(1)
     q_weight, k_weight = (
         weight.float() + norm_weight_offset if norm_weight_offset else weight.contiguous()
@@ -107,6 +106,6 @@ def candidates(spec: MropeSpec) -> list[Candidate]:
     if spec.sections in NPU_MROPE_SECTIONS:  # their rotary sizes are the multiples of 32 that the op needs
         offered.append(Candidate("npu_mrope", _npu_mrope))
     # vllm-ascend registers its op when a worker starts.
-    if spec.normed and spec.sections and hasattr(torch.ops.vllm, VLLM_ASCEND_OP):
+    if spec.query_normed and spec.key_normed and spec.sections and hasattr(torch.ops.vllm, VLLM_ASCEND_OP):
         offered.append(Candidate(VLLM_ASCEND_OP, _vllm_ascend_mrope))
     return offered

@@ -45,7 +45,8 @@ def fuse_mrope(layers: list[Any]) -> str:
         rotary_size=rotary.rotary_dim,
         sections=tuple(rotary.mrope_section),
         interleaved=rotary.mrope_interleaved,
-        normed=True,
+        query_normed=True,
+        key_normed=True,
     )
     return prepare_mrope(spec, layer.q_norm.weight.device, get_tp_group().cpu_group).chosen.name
 
