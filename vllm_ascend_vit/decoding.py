@@ -27,6 +27,17 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 @dataclass(frozen=True)
+class Still:
+    """An image, not yet decoded."""
+
+    path: Path
+
+    def picture(self) -> Image.Image:
+        with Image.open(self.path, formats=_IMAGE_FORMATS) as image:
+            return _as_seen(image)
+
+
+@dataclass(frozen=True)
 class Clip:
     """A video or an animation, not yet decoded."""
 
@@ -46,7 +57,8 @@ class FewerFrames(ValueError):
         self.frames = frames
 
 
-def open_media(path: Path) -> Image.Image | Clip:
+def open_media(path: Path) -> Still | Clip:
+    """Refuses what is past a limit before decoding any of it."""
     if not path.stat().st_size:
         raise ValueError("the file is empty")
     try:
@@ -59,7 +71,7 @@ def open_media(path: Path) -> Image.Image | Clip:
         _require_size(*image.size)
         if image.format in _ANIMATED_FORMATS and getattr(image, "is_animated", False):
             return _animation(path, image)
-        return _as_seen(image)
+        return Still(path)
 
 
 def _require_size(width: int, height: int) -> None:

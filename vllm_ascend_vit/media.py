@@ -1,6 +1,8 @@
 """From an image or a video file to the tower's input."""
 
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -34,16 +36,28 @@ def read_media(path: Path, processors: Processors) -> tuple[Tensor, Tensor]:
     return media.pixel_values, torch.tensor([media.grid])
 
 
+def check_media(path: Path) -> None:
+    """Raise for a file that `load_media` would refuse on sight. Damage inside a picture shows only in decoding."""
+    with _naming(path):
+        open_media(path)
+
+
 def load_media(path: Path, processors: Processors) -> Media:
-    try:
+    with _naming(path):
         source = open_media(path)
         if not isinstance(source, Clip):
-            pixels, grid = processors.image(source)
+            pixels, grid = processors.image(source.picture())
             return Media(torch.from_numpy(pixels), grid)
         try:
             return _sampled(source, processors)
         except FewerFrames as found:
             return _sampled(replace(source, frames=found.frames), processors)
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
     except _DAMAGE as error:
         raise ValueError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
 

@@ -1,4 +1,4 @@
-"""Start ranks on this machine, and run functions on all of them."""
+"""Start ranks on this machine, or join those that torchrun started, and run functions on all of them."""
 
 import multiprocessing
 import os
@@ -7,8 +7,10 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -29,6 +31,13 @@ _EXIT_SECONDS = 5
 PRELOADED = [__name__, "vllm_ascend_vit.hosts.transformers"]
 
 
+Listener = Callable[[Any], object]
+
+
+def _ignore(news: Any) -> None:
+    pass
+
+
 @dataclass(frozen=True)
 class Rank:
     """What a function that runs on a rank is told about it."""
@@ -37,6 +46,8 @@ class Rank:
     count: int
     device: torch.device
     group: ProcessGroup
+    report: Listener = _ignore
+    """Hands a value to the caller's `listener` while the function is still running."""
 
 
 class RankError(RuntimeError):
@@ -49,18 +60,19 @@ class RankPool:
     The first rank to fail ends all of them at once, and no rank outlives the process that started it.
     """
 
-    def __init__(self, count: int, device: str | None = None) -> None:
+    def __init__(self, count: int, device: str | None = None, listener: Listener = _ignore) -> None:
         kind = find_device(device)
         if not 1 <= count <= (kind.count() or count):
             raise ValueError(
                 f"cannot start {count} ranks: this machine has {kind.count() or 'room for 1 or more'} {kind.type}"
             )
         self.count = count
+        self._listener = listener
         self._cleanup = ExitStack()
         # Meeting in a file opens no port; torch's TCP store would listen on every interface.
         store = Path(self._cleanup.enter_context(TemporaryDirectory(prefix="vllm-ascend-vit-"))) / "store"
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(PRELOADED)
+        _start_fork_server()
         self._pipes: list[Connection] = []
         self.processes = []
         for index in range(count):
@@ -96,7 +108,11 @@ class RankPool:
                 for index, pipe in enumerate(self._pipes):
                     if pipe in ready:
                         replies[index] = cloudpickle.loads(pipe.recv_bytes())
-                results |= replies
+                for sender, reply in replies.items():
+                    if isinstance(reply, _News):
+                        self._listener(reply.value)
+                    else:
+                        results[sender] = reply
                 if any(isinstance(reply, _Failure) for reply in replies.values()):
                     break
         except (EOFError, ConnectionError):
@@ -124,6 +140,43 @@ class RankPool:
             self.close()
 
 
+class Torchrun:
+    """This process as one of torchrun's ranks. Use it in a `with`.
+
+    A rank that fails must exit: that breaks its connections, which is how the other machines learn of it.
+    """
+
+    launched = staticmethod(dist.is_torchelastic_launched)
+
+    def __init__(self, device: str | None = None, listener: Listener = _ignore) -> None:
+        index, count, *local = (
+            int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        )
+        self.count = count
+        self.rank = replace(_join(index, count, find_device(device).type, "env://", *local), report=listener)
+
+    def run(self, function: Callable[..., T], *arguments: Any, **options: Any) -> list[T]:
+        """This rank's `function(rank, *arguments, **options)` alone, once all ranks have finished it."""
+        try:
+            result = function(self.rank, *arguments, **options)
+            dist.barrier(self.rank.group)
+        except Exception as error:
+            raise _Failure.of(error, self.rank.index).error from error
+        return [result]
+
+    def __enter__(self) -> "Torchrun":
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error is None:  # otherwise this could wait for a rank that is gone
+            dist.destroy_process_group()
+
+
+@dataclass
+class _News:
+    value: Any
+
+
 @dataclass
 class _Failure:
     error: Exception
@@ -136,6 +189,17 @@ class _Failure:
             if isinstance(error, kind):
                 return cls(kind(str(error)), traceback.format_exc())
         return cls(RankError(f"rank {index} raised {type(error).__name__}: {error}"), traceback.format_exc())
+
+
+def _start_fork_server() -> None:
+    """With Ctrl-C blocked, which it inherits: while importing it would answer one with a traceback."""
+    forkserver.set_forkserver_preload(PRELOADED)
+    resource_tracker.ensure_running()  # starting this one unblocks the signal
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _serve(
@@ -154,7 +218,9 @@ def _serve(
         except EOFError:
             return
         try:
-            rank = rank or _join(index, count, device_type, store)
+            rank = rank or replace(
+                _join(index, count, device_type, store.as_uri(), index, count), report=partial(_send_news, pipe)
+            )
             function, arguments, options = cloudpickle.loads(task)
             reply = cloudpickle.dumps(function(rank, *arguments, **options))
         except Exception as error:
@@ -162,11 +228,15 @@ def _serve(
         pipe.send_bytes(reply)
 
 
-def _join(index: int, count: int, device_type: str, store: Path) -> Rank:
+def _send_news(pipe: Connection, value: Any) -> None:
+    pipe.send_bytes(cloudpickle.dumps(_News(value)))
+
+
+def _join(index: int, count: int, device_type: str, meeting: str, local_index: int, local_count: int) -> Rank:
     kind = find_device(device_type)
-    device = kind.claim(index, count)
+    device = kind.claim(local_index, local_count)
     dist.init_process_group(
-        kind.collective_backend, init_method=store.as_uri(), rank=index, world_size=count, timeout=COLLECTIVE_TIMEOUT
+        kind.collective_backend, init_method=meeting, rank=index, world_size=count, timeout=COLLECTIVE_TIMEOUT
     )
     assert dist.group.WORLD is not None
     return Rank(index, count, device, dist.group.WORLD)

@@ -1,0 +1,1 @@
+"""Turn many image and video files into one file of embeddings."""
