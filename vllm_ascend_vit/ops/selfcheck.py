@@ -109,11 +109,17 @@ def _try(
         return Outcome(candidate.name, failure=f"raised {type(error).__name__}: {' '.join(str(error).split())[:300]}")
 
 
+def row_errors(got: Tensor, wanted: Tensor) -> Tensor:
+    """Relative to each row's norm, and infinite where a row is not a number."""
+    errors = (got.cpu().float() - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp_min(1e-12)
+    return errors.nan_to_num(nan=inf, posinf=inf)
+
+
 def _row_error(got: Tensor, wanted: Tensor) -> float:
     if got.shape != wanted.shape:
         raise ValueError(f"the result has shape {list(got.shape)}, not {list(wanted.shape)}")
-    errors = (got.cpu().float() - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp_min(1e-12)
-    return errors.nan_to_num(nan=inf, posinf=inf).max().item() if errors.numel() else 0.0
+    errors = row_errors(got, wanted)
+    return errors.max().item() if errors.numel() else 0.0
 
 
 def _worst_over_ranks(mine: list[Outcome], group: ProcessGroup | None) -> Sequence[Outcome]:
