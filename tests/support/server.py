@@ -28,7 +28,7 @@ class ServerError(RuntimeError):
 
 
 class Server:
-    """A running server. `serve` makes one."""
+    """A running server. `serve` or `launch` makes one."""
 
     def __init__(self, process, client, log_file):
         self._process, self._client, self._log_file = process, client, log_file
@@ -77,33 +77,57 @@ class Server:
 
 @contextlib.contextmanager
 def serve(model, *, python=sys.executable, tp=1, compiled=False, threads=1, args=(), env=None, timeout=600):
-    """Serve the checkpoint `model` on `tp` ranks of `threads` threads each, and stop on the way out.
+    """Serve a test checkpoint on `tp` CPU ranks of `threads` threads each, and stop on the way out.
 
     `args` and `env` come after the defaults, and so override them. Pass `env=STOCK` to turn the plugin off.
     """
-    port = _free_port()
-    command = [python, "-m", "vllm.entrypoints.cli.main", "serve", model, "--served-model-name", MODEL_NAME]
-    command += ["--host", HOST, "--port", port, "--tensor-parallel-size", tp, "--max-model-len", 4096]
-    command += ["--max-num-seqs", 8, "--kv-cache-memory-bytes", 2**30, *([] if compiled else ["--enforce-eager"])]
+    args, env = [*cpu_arguments(tp, compiled), *args], cpu_environment(python, threads) | (env or {})
     with (
         tempfile.NamedTemporaryFile(prefix="vllm-serve-", suffix=".log") as log,
-        httpx.Client(base_url=f"http://{HOST}:{port}", timeout=timeout, trust_env=False) as client,
+        launch(model, python=python, args=args, env=env, log_file=Path(log.name), timeout=timeout) as server,
     ):
+        yield server
+
+
+@contextlib.contextmanager
+def launch(model, *, python, args, env, log_file, timeout):
+    """`serve` with vLLM's own defaults: only the address and the model's name are set. `env` is the whole of it."""
+    port = _free_port()
+    command = [python, "-m", "vllm.entrypoints.cli.main", "serve", model, *args]
+    command += ["--served-model-name", MODEL_NAME, "--host", HOST, "--port", port]
+    env = env | {"PATH": f"{Path(python).parent}{os.pathsep}{env['PATH']}", "PYTHONUNBUFFERED": "1"}
+    with (
+        httpx.Client(base_url=f"http://{HOST}:{port}", timeout=timeout, trust_env=False) as client,
+        supervised(command, log_file, env=env) as process,
+    ):
+        server = Server(process, client, log_file)
+        server.wait_until_ready(timeout)
+        yield server
+
+
+@contextlib.contextmanager
+def supervised(command, log_file, **options):
+    """Run `command` with its output in `log_file`. It and all its children end on the way out."""
+    with log_file.open("wb") as log:
         process = subprocess.Popen(
-            [str(word) for word in [*command, *args]],
-            env=_environment(Path(python), threads) | (env or {}),
+            [str(word) for word in command],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
             preexec_fn=_stop_with_parent,
+            **options,
         )
-        try:
-            server = Server(process, client, Path(log.name))
-            server.wait_until_ready(timeout)
-            yield server
-        finally:
-            _stop(process)
+    try:
+        yield process
+    finally:
+        _stop(process)
+
+
+def cpu_arguments(tp, compiled=False):
+    """What fits a server into a small machine."""
+    arguments = ["--tensor-parallel-size", tp, "--max-model-len", 4096, "--max-num-seqs", 8]
+    return [*arguments, "--kv-cache-memory-bytes", 2**30, *([] if compiled else ["--enforce-eager"])]
 
 
 def chat_request(*parts, **options):
@@ -127,7 +151,7 @@ def _base64(image, file_format):
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def _environment(python, threads):
+def cpu_environment(python, threads=1):
     """The caller's environment, less its settings for the plugin, plus what keeps a server local and quick to start."""
     inherited = {
         name: value
@@ -135,8 +159,6 @@ def _environment(python, threads):
         if name != "PYTHONDONTWRITEBYTECODE" and not name.startswith("VLLM_ASCEND_VIT_")
     }
     return inherited | {
-        "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONUNBUFFERED": "1",
         "HF_HUB_OFFLINE": "1",
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": HOST,
@@ -146,7 +168,7 @@ def _environment(python, threads):
         # A forked worker need not import vLLM again, but would hang on the OpenMP threads of its parent.
         "VLLM_WORKER_MULTIPROC_METHOD": "fork" if threads == 1 else "spawn",
         # One for each environment: two versions of vLLM evict each other's entries.
-        "VLLM_CACHE_ROOT": str(ROOT / "build" / "vllm-cache" / python.parents[1].name),
+        "VLLM_CACHE_ROOT": str(ROOT / "build" / "vllm-cache" / Path(python).parents[1].name),
     }
 
 
