@@ -1,0 +1,1 @@
+"""TextVQA through AISBench, on stock vLLM and on ours. See docs/accuracy.md."""
