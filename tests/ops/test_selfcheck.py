@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from vllm_ascend_vit import mrope
 from vllm_ascend_vit.devices import DEVICES
 from vllm_ascend_vit.devices.base import Candidate, Lengths, MropeSpec, TowerSpec
 from vllm_ascend_vit.devices.cpu import Cpu
@@ -118,3 +119,17 @@ def test_a_pin_is_obeyed_but_still_checked(set_settings):
         select("attention", TOWER, CPU, None)
     with offering(), pytest.raises(ValueError, match="pins attention=vendor, but the candidates here are reference"):
         select("attention", TOWER, CPU, None)
+
+
+@pytest.mark.parametrize("given", ["q_norm_weight", "k_norm_weight"])
+def test_mrope_is_tried_with_the_norm_weights_that_it_will_get(monkeypatch, caplog, given):
+    def needs_both(*arguments):
+        return reference.mrope(*arguments[:7], arguments[7].clone(), arguments[8].clone(), *arguments[9:])
+
+    monkeypatch.setattr("vllm_ascend_vit.ops.mrope._kernels", {})
+    arguments = (torch.arange(2), torch.randn(2, 16), torch.randn(2, 8), torch.randn(2, 8), 8, [2, 1, 1], True)
+    with offering(Candidate("vendor", needs_both)):
+        mrope(*arguments, q_norm_weight=torch.ones(8), k_norm_weight=torch.ones(8))
+        assert "dropped" not in caplog.text
+        mrope(*arguments, **{given: torch.ones(8)})
+    assert "dropped mrope=vendor: it raised AttributeError" in caplog.text

@@ -8,8 +8,6 @@ from torch import Tensor
 
 from vllm_ascend_vit.ops.selfcheck import row_errors
 
-# Two right implementations round differently, but by about as much.
-_TIMES_STOCK = 2.0
 _FLOAT32_NOISE = 2e-4
 _MOST = 0.5  # however badly stock does, a result this far off is not right
 _ROWS_SEARCHED = 256
@@ -21,10 +19,14 @@ class Layer:
     error: float
     stock_error: float
     """Of transformers itself, in the same dtype as ours."""
+    rows: int
+    """How many the errors are a mean of."""
 
     @property
     def limit(self) -> float:
-        return min(_TIMES_STOCK * (self.stock_error if isfinite(self.stock_error) else 0) + _FLOAT32_NOISE, _MOST)
+        """Two right implementations round differently but by about as much, the more surely the more rows."""
+        times_stock = 2 + 4 / self.rows**0.5
+        return min(times_stock * (self.stock_error if isfinite(self.stock_error) else 0) + _FLOAT32_NOISE, _MOST)
 
     @property
     def departs(self) -> bool:

@@ -41,7 +41,7 @@ def compare_mrope(rank: Rank, model: Model, dtype: torch.dtype) -> list[Comparis
             eps=config.rms_norm_eps,
         )
         error = error_of(torch.cat(ours, dim=1).cpu().view(truth.shape), truth)
-        return Layer(f"mrope of layer {layer}", error, error_of(theirs, truth))
+        return Layer(f"mrope of layer {layer}", error, error_of(theirs, truth), rows=truth.shape[:2].numel())
 
     subjects = {"image positions": positions, "one text position": positions[0, :1]}
     return [

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import replace
 from hashlib import blake2b
-from math import inf
+from math import inf, prod
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -63,11 +64,24 @@ class TowerCheck:
     def prepare(self, pixels: Tensor, grids: list[Grid]) -> None:
         """A step of its own, since the other ranks would time out if they waited for it in a collective."""
         self._pixels, self._grids = pixels, grids
+        self._tokens = [prod(grid) // self._shape.merge_unit for grid in grids]
         if self._rank.index == 0:
             self._truth = stock = self._trace(*run_stock(self._exact, pixels, grids, self._sketch))
             if self._exact is not self._visual:
                 stock = self._trace(*run_stock(self._visual, pixels, grids, self._sketch))
-            self._stock_errors = {name: error_of(stock[name], truth) for name, truth in self._truth.items()}
+            # Stock may be lucky on one small picture, so its error counts as no less than over the whole batch.
+            self._stock_errors = {
+                name: [max(error, error_of(rows, self._truth[name])) for error in self._errors(name, rows)]
+                for name, rows in stock.items()
+            }
+
+    def _errors(self, name: str, rows: Tensor) -> Iterator[float]:
+        """For each picture: a fault that spoils only a small one would be lost in the batch's mean."""
+        return map(error_of, rows.split(self._tokens), self._truth[name].split(self._tokens))
+
+    def _worst_picture(self, name: str, rows: Tensor) -> Layer:
+        pictures = zip(self._errors(name, rows), self._stock_errors[name], self._tokens, strict=True)
+        return max((Layer(name, *picture) for picture in pictures), key=lambda layer: layer.error / layer.limit)
 
     def compare(self, subject: str) -> list[Comparison]:
         comparisons = []
@@ -96,7 +110,7 @@ class TowerCheck:
         agreed = self._same_on_all_ranks(ours)
         if self._rank.index:
             return ()
-        layers = [Layer(name, error_of(ours[name], self._truth[name]), self._stock_errors[name]) for name in ours]
+        layers = [self._worst_picture(name, rows) for name, rows in ours.items()]
         # Every layer is seen through the gather, so a fault there looks like one in the first block.
         first = layers[0]
         if first.departs and rows_are_misplaced(ours[first.name], self._truth[first.name], first.limit):
@@ -106,8 +120,9 @@ class TowerCheck:
         return tuple(layers)
 
     def _same_on_all_ranks(self, trace: Trace) -> bool:
-        digest, digests = blake2b(), [None] * self._rank.count
+        digest = blake2b()
         for rows in trace.values():
             digest.update(rows.contiguous().view(torch.uint8).numpy().data)
+        digests: list[Any] = [None] * self._rank.count
         dist.all_gather_object(digests, digest.digest(), group=self._rank.group)
         return len(set(digests)) == 1
