@@ -7,7 +7,7 @@ from functools import partial
 from vllm_ascend_vit import __version__
 from vllm_ascend_vit.settings import PREFIX, VARIABLES, settings
 
-SUPPORTED_VERSIONS = ("0.23", "0.36")
+SUPPORTED_VERSIONS = ("0.23", "0.35", "0.36")
 
 logger = logging.getLogger(__name__)
 
@@ -16,7 +16,7 @@ def unsupported_version(version: str) -> str | None:
     """Why we leave this vLLM alone, or None if we support it."""
     if ".".join(version.split(".")[:2]) in SUPPORTED_VERSIONS:
         return None
-    return f"vLLM {version} is not supported, only {' and '.join(SUPPORTED_VERSIONS)}"
+    return f"vLLM {version} is not supported, only {', '.join(SUPPORTED_VERSIONS)}"
 
 
 def register() -> None:

@@ -10,7 +10,7 @@ from vllm.model_executor.models.qwen3 import Qwen3Attention
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeAttention
 
 from vllm_ascend_vit.devices.base import MropeSpec
-from vllm_ascend_vit.hosts.vllm.tower import device_obstacle
+from vllm_ascend_vit.hosts.vllm.obstacles import device_obstacle
 from vllm_ascend_vit.ops.mrope import mrope, prepare_mrope
 
 

@@ -12,7 +12,8 @@ from vllm.model_executor.models.utils import StageMissingLayer
 
 from vllm_ascend_vit import __version__
 from vllm_ascend_vit.hosts.vllm.attention import attention_layers, fuse_mrope, mrope_obstacle
-from vllm_ascend_vit.hosts.vllm.tower import TowerForward, tower_obstacle
+from vllm_ascend_vit.hosts.vllm.obstacles import tower_obstacle
+from vllm_ascend_vit.hosts.vllm.tower import TowerForward
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ logger = logging.getLogger(__name__)
 def extend(base: Any) -> type:
     class Extended(base):
         def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-            obstacle = tower_obstacle(vllm_config)
+            obstacle = tower_obstacle(vllm_config, prefix)
             with _replicated_tower(vllm_config, enabled=obstacle is None):
                 super().__init__(vllm_config=vllm_config, prefix=prefix)
             _report({"tower": _adopt_tower(self, vllm_config, obstacle), "mrope": _adopt_mrope(self)})
