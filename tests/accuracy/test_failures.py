@@ -1,9 +1,12 @@
 """The command, with the real AISBench, when something is wrong."""
 
+import contextlib
 import json
+import os
 import socket
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -40,12 +43,37 @@ def assert_refused(result, message):
     assert "Traceback" not in result.stderr
 
 
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def test_a_server_that_is_down(folder, dead_url):
     assert_refused(run(folder, "--ours-url", dead_url), f"no server answers at {dead_url}")
 
 
 def test_a_server_that_cannot_start(folder):
     assert_refused(run(folder, "--python", "false"), "vllm serve exited with status 1 before it was ready")
+
+
+def test_a_server_that_never_gets_ready_is_stopped_with_its_workers(folder):
+    python = folder / "python"
+    python.write_text('#!/bin/sh\nsleep 60 &\necho "worker $!"\nwait\n')
+    python.chmod(0o755)
+    result = run(folder, "--python", python, "--timeout", 1)
+    assert_refused(result, "vllm serve was not ready after 1")
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert not is_alive(psutil.Process(int(result.stderr.rpartition("worker ")[2])))
+
+
+def test_the_server_gets_the_users_arguments_and_none_of_the_test_models(folder):
+    python = folder / "python"
+    python.write_text('#!/bin/sh\necho "[$OMP_NUM_THREADS$HF_HUB_OFFLINE$VLLM_WORKER_MULTIPROC_METHOD] $*"\n')
+    python.chmod(0o755)
+    result = run(folder, "--python", python, "--", "-tp", 8, "--max-model-len", 20000, env={"PATH": os.defpath})
+    expected = f"[] -m vllm.entrypoints.cli.main serve {READER} -tp 8 --max-model-len 20000 --served-model-name model"
+    assert result.stderr.splitlines()[-1].rpartition(" ")[0] == f"{expected} --host {HOST} --port"
 
 
 def test_a_missing_image_is_found_before_any_server_starts(folder):
@@ -77,18 +105,18 @@ def test_a_run_that_makes_no_progress(folder):
         assert_refused(run(folder, "--ours-url", server.url, "--timeout", 1), "no progress for 1 s after 0 of 4")
 
 
-def test_a_signal_leaves_no_process_behind(folder):
+def test_a_signal_leaves_no_process_or_shared_memory_behind(folder):
     with scripted(dict.fromkeys(RIGHT, HANG)) as server:
         process = psutil.Popen(command(folder, "--ours-url", server.url), cwd=ROOT, stderr=subprocess.DEVNULL)
         try:
             assert server.asked.wait(300)
-            children = process.children(recursive=True)
+            children = list(filter(is_alive, process.children(recursive=True)))
+            mapped = {Path(one.path) for child in children for one in child.memory_maps() if "/psm_" in one.path}
         finally:
             process.terminate()
         assert process.wait(60) == 130
-        _, left = psutil.wait_procs(children, timeout=5)
-        assert children
-        assert not [child for child in left if child.status() != psutil.STATUS_ZOMBIE]
+        assert children and not any(map(is_alive, children))
+        assert mapped and not any(path.exists() for path in mapped)
 
 
 def test_a_wrong_answer_is_listed_and_fails_the_gate(folder):

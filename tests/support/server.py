@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import httpx
+import psutil
 
 ROOT = Path(__file__).parents[2]
 # The interpreters that `make test` sets up.
@@ -184,12 +185,32 @@ def _stop_with_parent():
 
 
 def _stop(process):
-    """Let the server release its shared memory, then end whatever is left of its process group."""
+    """Ask the process to end, then its group, and kill what is left.
+
+    multiprocessing's resource tracker ignores SIGTERM, and frees the group's shared memory once the others are gone.
+    """
     try:
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(20)
+        _signal_group(process.pid, signal.SIGTERM)
+        deadline = time.monotonic() + 5
+        while _group_is_alive(process.pid) and time.monotonic() < deadline:
+            time.sleep(0.05)
     finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        _signal_group(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def _signal_group(group, number):
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(group, number)
+
+
+def _group_is_alive(group):
+    """Zombies don't count: in a container, nothing may reap them."""
+    for pid in psutil.pids():
+        with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
+            if os.getpgid(pid) == group and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                return True
+    return False
