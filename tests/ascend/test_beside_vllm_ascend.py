@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from multiprocessing import get_context
 from typing import NamedTuple
 
@@ -10,12 +11,14 @@ import torch
 
 from tests.ascend.cases import TRITON_CASES, assert_matches_reference
 from tests.ascend.counter import count_block
-from tests.ascend.worker import build_model
+from tests.ascend.worker import build_model, run_peer, start_process
 from tests.support.checkpoints import random_checkpoint
 from tests.support.observers import Observer
-from tests.support.towers import pixels_for, relative_error
+from tests.support.towers import pixels_for, relative_error, stock_embeddings
 from vllm_ascend_vit.devices import DEVICES
+from vllm_ascend_vit.devices.base import MropeSpec
 from vllm_ascend_vit.devices.npu.mrope import VLLM_ASCEND_OP
+from vllm_ascend_vit.hosts.transformers.stock import stock_visual
 
 LARGE_BLOCKS = {"depth": 2, "num_heads": 16, "hidden_size": 1152, "intermediate_size": 4304}
 GRIDS = [[1, 6, 10], [2, 4, 2]]
@@ -33,15 +36,17 @@ STARTS = {
     "ours-first-padded": Start(True, "npu_fused_infer_attention_score", 0.73),
     "ours-last-unpadded": Start(False, "npu_fusion_attention", 0.66),
 }
-model = None  # in the worker
+model = peer_run = None  # in the worker
 
 
 def start_worker(checkpoint, start):
-    global model
+    global model, peer_run
     pins = (
         f"attention={start.attention},rotary_pack=triton,add_layer_norm=npu_add_layer_norm,gelu=npu_gelu,mrope=triton"
     )
     os.environ["VLLM_ASCEND_VIT_KERNELS"] = pins
+    start_process(start.ours_first)
+    peer_run = run_peer(stock_visual(checkpoint, torch.float16, torch.device("cpu")), pixels_for(GRIDS), GRIDS)
     model = build_model(checkpoint, start.ours_first)
 
 
@@ -127,3 +132,26 @@ def check_their_mrope_as_a_candidate():
 
 def test_their_mrope_is_a_candidate(in_worker):
     in_worker(check_their_mrope_as_a_candidate)
+
+
+def norms_that_their_mrope_is_offered_for():
+    layout = (torch.float16, torch.float16, 4, 2, 128, 128, (24, 20, 20), True)
+    return [
+        normed
+        for normed in product((False, True), repeat=2)
+        if VLLM_ASCEND_OP in {one.name for one in DEVICES["cpu"].mrope_candidates(MropeSpec(*layout, *normed))}
+    ]
+
+
+def test_their_mrope_is_offered_only_with_both_norm_weights(in_worker):
+    assert in_worker(norms_that_their_mrope_is_offered_for) == [(True, True)]
+
+
+def what_the_peer_did():
+    return peer_run
+
+
+def test_bench_times_their_ops_as_vllm(in_worker, checkpoint):
+    embeddings, ops = in_worker(what_the_peer_did)
+    assert {"npu::npu_rotary_mul", "npu::npu_fused_infer_attention_score"} <= ops
+    assert relative_error(embeddings, stock_embeddings(checkpoint, GRIDS)) < FP16_ERROR

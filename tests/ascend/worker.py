@@ -12,8 +12,8 @@ from types import ModuleType, SimpleNamespace
 import torch
 
 from tests.ascend.stand_in import StandInNpu
+from tests.support.observers import Observer
 from vllm_ascend_vit.devices import DEVICES
-from vllm_ascend_vit.hosts import vllm as plugin
 
 FUSED_MROPE = "triton.linearnorm.split_qkv_rmsnorm_mrope"
 
@@ -70,7 +70,6 @@ def _load_plugins(ours_first):
     assert type(current_platform).__module__ == "vllm_ascend.platform"
     type(current_platform).is_pin_memory_available = classmethod(lambda _: False)
     vllm.plugins.plugins_loaded = True  # vLLM would load them in whatever order it finds them
-    plugin.SUPPORTED_VERSIONS += ("0.35",)  # vllm-ascend's next release pairs with it
     entries = entry_points(group="vllm.general_plugins")
     assert "vllm_ascend_vit" in entries.names
     for entry in sorted(entries, key=lambda entry: (entry.name == "vllm_ascend_vit") != ours_first):
@@ -87,26 +86,46 @@ def _run_on_cpu_tensors():
     return library
 
 
-def build_model(checkpoint, ours_first):
-    """The model in fp16, with random weights. This changes the process for good."""
+@cache
+def start_process(ours_first):
+    """This changes the process for good."""
     _replace_the_card()
     _load_plugins(ours_first)
+
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda function: function()  # a subprocess would lack the replacements above
+
+
+@torch.no_grad()
+def run_peer(visual, pixels, grids):
+    """The embeddings and ops of the tower that `bench` times as vLLM's. Call it before `build_model` helps it."""
+    from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+
+    from vllm_ascend_vit.hosts.vllm.stock_tower import StockTower
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    peer = StockTower(visual, "weights")
+    _run_on_cpu_tensors()
+    with Observer() as observer:
+        embeddings = peer(pixels, grids)
+    destroy_model_parallel()
+    destroy_distributed_environment()
+    return embeddings, set(observer.ops)
+
+
+def build_model(checkpoint, ours_first):
+    """The model in fp16, with random weights."""
+    start_process(ours_first)
 
     from vllm.config import set_current_vllm_config
     from vllm.distributed import init_distributed_environment, initialize_model_parallel
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.model_loader.utils import initialize_model
-    from vllm.model_executor.models import registry
     from vllm.utils.torch_utils import set_default_torch_dtype
-    from vllm_ascend.ascend_config import init_ascend_config
-    from vllm_ascend.utils import adapt_patch, register_ascend_customop
 
-    registry._run_in_subprocess = lambda function: function()  # a subprocess would lack the replacements above
     config = EngineArgs(model=str(checkpoint), dtype="float16", enforce_eager=True).create_engine_config()
-    adapt_patch()
-    register_ascend_customop(config)
-    init_ascend_config(config)
-    import_module("vllm_ascend.ops.triton.triton_utils").init_device_properties_triton()
+    DEVICES["cpu"].install_vllm_ops(config)
     _run_on_cpu_tensors()
     if version("triton-ascend") == "3.2.0":
         _complete_interpreter()

@@ -122,6 +122,9 @@ class Device:
     def mrope_candidates(self, spec: MropeSpec) -> list[Candidate]:
         return []
 
+    def install_vllm_ops(self, vllm_config: Any) -> None:
+        """Outside a server, put in the layers and patches that the vendor's vLLM worker does as it starts."""
+
     def pack_linear(self, linear: nn.Linear, gelu: str | None) -> nn.Module | None:
         """A faster form of a layer whose weights we own, ending in a GELU of that `approximate` if given."""
         return None

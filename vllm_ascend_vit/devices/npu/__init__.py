@@ -2,6 +2,7 @@
 
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
@@ -45,3 +46,11 @@ class Npu(Device):
 
     def mrope_candidates(self, spec: MropeSpec) -> list[Candidate]:
         return mrope.candidates(spec) + triton_candidates("mrope", self.launcher())
+
+    def install_vllm_ops(self, vllm_config: Any) -> None:
+        utils = import_module("vllm_ascend.utils")
+        utils.adapt_patch(is_global_patch=True)
+        utils.adapt_patch()
+        utils.register_ascend_customop(vllm_config)
+        import_module("vllm_ascend.ascend_config").init_ascend_config(vllm_config)
+        import_module("vllm_ascend.ops.triton.triton_utils").init_device_properties_triton()

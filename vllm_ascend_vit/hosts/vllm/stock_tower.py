@@ -16,6 +16,7 @@ from vllm.model_executor.models.qwen3_vl import Qwen3_VisionTransformer
 from vllm.model_executor.models.vision import run_dp_sharded_mrope_vision_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from vllm_ascend_vit.devices import device_for
 from vllm_ascend_vit.planning.plan import Grid
 
 
@@ -37,6 +38,7 @@ class StockTower:
             vllm_config = VllmConfig(model_config=model_config, parallel_config=parallel_config)
 
         with set_current_vllm_config(vllm_config):
+            device_for(table.device).install_vllm_ops(vllm_config)
             init_distributed_environment(ranks, rank, local_rank=rank, backend=dist.get_backend())
             initialize_model_parallel(ranks)
             Finalize(None, destroy_model_parallel, exitpriority=0)  # frees its shared memory as the rank exits
