@@ -15,7 +15,7 @@ from vllm_ascend_vit.hosts.transformers.processors import Processors
 from vllm_ascend_vit.planning.plan import Grid
 
 # What Pillow's formats raise on a damaged file.
-_DAMAGE = (ValueError, OSError, SyntaxError, EOFError, IndexError, struct.error)
+_DAMAGE = (OSError, SyntaxError, EOFError, RuntimeError, IndexError, struct.error)
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,11 @@ def load_media(path: Path, processors: Processors) -> Media:
 def _naming(path: Path) -> Iterator[None]:
     try:
         yield
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
     except _DAMAGE as error:
-        raise ValueError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+        cause = getattr(error, "strerror", None) or f"it is truncated or damaged: {error}"
+        raise ValueError(f"{path}: {cause}") from error
 
 
 def _sampled(clip: Clip, processors: Processors) -> Media:

@@ -5,8 +5,8 @@ import os
 import signal
 import threading
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
@@ -188,7 +188,10 @@ class _Failure:
         for kind in (ValueError, OSError):
             if isinstance(error, kind):
                 return cls(kind(str(error)), traceback.format_exc())
-        return cls(RankError(f"rank {index} raised {type(error).__name__}: {error}"), traceback.format_exc())
+        # gloo's errors have no class of their own, but name its source files.
+        lost = isinstance(error, dist.DistNetworkError) or "gloo/transport" in str(error)
+        event = "lost its link to another rank" if lost else f"raised {type(error).__name__}"
+        return cls(RankError(f"rank {index} {event}: {error}"), traceback.format_exc())
 
 
 def _start_fork_server() -> None:
@@ -235,11 +238,22 @@ def _send_news(pipe: Connection, value: Any) -> None:
 def _join(index: int, count: int, device_type: str, meeting: str, local_index: int, local_count: int) -> Rank:
     kind = find_device(device_type)
     device = kind.claim(local_index, local_count)
-    dist.init_process_group(
-        kind.collective_backend, init_method=meeting, rank=index, world_size=count, timeout=COLLECTIVE_TIMEOUT
-    )
+    with _without_stdout():  # torch 2.10's gloo announces itself there, which would spoil --json
+        dist.init_process_group(
+            kind.collective_backend, init_method=meeting, rank=index, world_size=count, timeout=COLLECTIVE_TIMEOUT
+        )
     assert dist.group.WORLD is not None
     return Rank(index, count, device, dist.group.WORLD)
+
+
+@contextmanager
+def _without_stdout() -> Iterator[None]:
+    with os.fdopen(os.dup(1), "wb") as saved, Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(saved.fileno(), 1)
 
 
 def _exit_with_parent() -> None:

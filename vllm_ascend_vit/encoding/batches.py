@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from multiprocessing.pool import AsyncResult, ThreadPool
+from concurrent.futures import Future
+from threading import Thread
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -12,15 +13,22 @@ READ_AHEAD = 4
 
 def read_ahead(read: Callable[[str], T], names: Iterable[str]) -> Iterator[T]:
     """`map`, on threads that stay at most READ_AHEAD files ahead."""
-    # Unlike an executor's, these threads don't keep a failed rank alive until its video is decoded.
-    with ThreadPool(READ_AHEAD) as threads:
-        pending: deque[AsyncResult[T]] = deque()
-        for name in names:
-            pending.append(threads.apply_async(read, (name,)))
-            if len(pending) == READ_AHEAD:
-                yield pending.popleft().get()
-        while pending:
-            yield pending.popleft().get()
+    pending: deque[Future[T]] = deque()
+    for name in names:
+        pending.append(Future())
+        # An executor's threads would keep a failed rank alive, and its peers waiting, until a video is decoded.
+        Thread(target=_settle, args=(pending[-1], read, name), daemon=True).start()
+        if len(pending) == READ_AHEAD:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
+
+
+def _settle(future: Future[T], read: Callable[[str], T], name: str) -> None:
+    try:
+        future.set_result(read(name))
+    except BaseException as error:
+        future.set_exception(error)
 
 
 def batched(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
