@@ -1,7 +1,9 @@
 """Starts a server, sends it a fixed set of prompts and records everything that the tests look at."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -44,6 +46,21 @@ class Reply:
 class Recording:
     startup_log: str
     replies: dict[str, Reply]
+
+
+class LoggedPlan(NamedTuple):
+    rank: int
+    ranks: int
+    patches: int
+    total: int
+    shared: int
+    whole: int
+
+
+def plans_in(log):
+    """What VLLM_ASCEND_VIT_LOG_PLANS wrote."""
+    line = r"vllm-ascend-vit: rank (\d+) of (\d+) ran (\d+) of (\d+) patches \((\d+) shared, (\d+) whole\)"
+    return [LoggedPlan(*map(int, numbers)) for numbers in re.findall(line, log)]
 
 
 def assert_same_logprobs(reply, expected):

@@ -6,10 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from tests.serving.recording import MROPE, NEW_TOKENS, PROMPTS, ROTARY_PACK, assert_same_logprobs, record
+from tests.serving.recording import MROPE, NEW_TOKENS, PROMPTS, ROTARY_PACK, assert_same_logprobs, plans_in, record
 from tests.support.checkpoints import TEXT, VISION
-
-PLAN_LINE = re.compile(r"vllm-ascend-vit: rank (\d+) of (\d+) ran (\d+) of (\d+) patches \((\d+) shared, (\d+) whole\)")
 
 
 class Setup(NamedTuple):
@@ -77,7 +75,7 @@ def test_our_tower_runs_for_pictures_only(ours):
 
 def test_one_image_is_split_as_planned(config, ours):
     reply = ours.replies["one image"]
-    ranks, sizes, patches, totals, shared, whole = np.array(sorted(PLAN_LINE.findall(reply.log)), dtype=int).T
+    ranks, sizes, patches, totals, shared, whole = np.array(sorted(plans_in(reply.log))).T
     assert ranks.tolist() == list(range(config.tp))
     assert set(sizes) == {config.tp}
     assert set(totals) == {patches.sum()} == {(224 // 16) * (352 // 16)}

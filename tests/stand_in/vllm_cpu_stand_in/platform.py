@@ -20,6 +20,10 @@ class StandInPlatform(CpuPlatform):
         return CpuArchEnum.OTHER if HAS_STANDALONE_RUNNER else super().get_cpu_architecture()
 
     @classmethod
+    def get_device_communicator_cls(cls):
+        return "vllm_cpu_stand_in.communicator.StandInCommunicator"
+
+    @classmethod
     def import_kernels(cls):
         """The wheel's libraries are for CUDA."""
 
