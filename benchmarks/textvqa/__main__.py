@@ -27,10 +27,10 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 
 @app.command()
 def textvqa(
-    model: Annotated[str, Argument(help="A folder or a hub name.")],
+    model: Annotated[str, Argument(metavar="MODEL", help="A folder or a hub name.")],
     folder: Annotated[Path, Argument(metavar="DATASET", help="TextVQA, in its authors' layout or in AISBench's.")],
     serve_arguments: Annotated[
-        list[str] | None, Argument(metavar="[-- SERVE_ARGUMENTS...]", help="Passed to both `vllm serve` commands.")
+        list[str] | None, Argument(metavar="-- SERVE_ARGUMENTS", help="Passed to both `vllm serve` commands.")
     ] = None,
     images: Annotated[Path | None, Option(help="The pictures, if they are not in DATASET.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Ask only the first questions.")] = None,
