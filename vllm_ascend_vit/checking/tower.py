@@ -15,8 +15,8 @@ from vllm_ascend_vit.checking.comparison import Comparison, Layer, error_of, row
 from vllm_ascend_vit.devices import device_for
 from vllm_ascend_vit.hosts.transformers import VisionTower
 from vllm_ascend_vit.hosts.transformers.adapter import Adapter
-from vllm_ascend_vit.hosts.transformers.checkpoint import Model
-from vllm_ascend_vit.hosts.transformers.stock import run_stock, stock_visual
+from vllm_ascend_vit.hosts.transformers.checkpoint import Model, load_visual
+from vllm_ascend_vit.hosts.transformers.stock import run_stock
 from vllm_ascend_vit.planning.plan import Grid
 from vllm_ascend_vit.ranks import Rank
 from vllm_ascend_vit.settings import Mode, settings
@@ -32,7 +32,7 @@ class TowerCheck:
     """Lives on a rank. Rank 0 also runs transformers, and does the comparing."""
 
     def __init__(self, rank: Rank, model: Model, dtype: torch.dtype) -> None:
-        self._rank, self._visual = rank, stock_visual(model, dtype, rank.device)
+        self._rank, self._visual = rank, load_visual(model, dtype, rank.device)
         self._paths = {
             "host's layers": Adapter(self._visual, rank.group),
             "VisionTower": VisionTower(deepcopy(self._visual), rank.group).adapter,
@@ -44,7 +44,7 @@ class TowerCheck:
         self._projection = projection.to(rank.device)
         if rank.index == 0:
             device_for(rank.device).use_full_float32()
-            self._exact = self._visual if dtype == torch.float32 else stock_visual(model, torch.float32, rank.device)
+            self._exact = self._visual if dtype == torch.float32 else load_visual(model, torch.float32, rank.device)
 
     def _sketch(self, patches: Tensor) -> Tensor:
         """A random projection keeps relative errors. The patches of all 27 blocks could take many gigabytes."""

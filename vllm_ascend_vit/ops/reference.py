@@ -17,11 +17,14 @@ def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
 
-def frequency_axes(sections: Sequence[int], interleaved: bool) -> list[int]:
-    """The row of `positions` (time, height, width) that drives each frequency."""
+def _frequency_axes(sections: Sequence[int], interleaved: bool, device: torch.device) -> Tensor:
+    """The row of `positions` that drives each frequency. Made on the device: a captured graph cannot copy it there."""
+    time, height, width = sections
+    index = torch.arange(time + height + width, device=device)
     if interleaved:
-        return [i % 3 if i < 3 * sections[i % 3] else 0 for i in range(sum(sections))]
-    return [axis for axis, count in enumerate(sections) for _ in range(count)]
+        axes = index % 3
+        return axes * (index < torch.where(axes == 1, 3 * height, 3 * width))
+    return (index >= time).long() + (index >= time + height)
 
 
 def mrope(
@@ -45,7 +48,7 @@ def mrope(
     """
     rows = F.embedding(positions, cos_sin_cache)  # unlike indexing, refuses negative positions
     if positions.ndim == 2:
-        axes = torch.tensor(frequency_axes(sections, interleaved) * 2).to(rows.device, non_blocking=True)
+        axes = _frequency_axes(sections, interleaved, rows.device).repeat(2)
         rows = rows.gather(0, axes.expand(1, *rows.shape[1:]))[0]
 
     def transform(x: Tensor, weight: Tensor | None) -> Tensor:

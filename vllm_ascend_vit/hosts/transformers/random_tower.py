@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
-from transformers import Qwen3VLVisionConfig, Qwen3VLVisionModel
+from transformers import Qwen3VLVisionConfig
 
+from vllm_ascend_vit.hosts.transformers.checkpoint import empty_visual
 from vllm_ascend_vit.planning.shape import TowerShape
 
 
@@ -26,8 +27,7 @@ def vision_config(shape: TowerShape) -> Any:
 
 def random_visual(shape: TowerShape, dtype: torch.dtype, device: torch.device) -> Any:
     """The same weights in every process. Matrices have unit gain, so attention is not flat."""
-    with torch.device("meta"):
-        visual = Qwen3VLVisionModel._from_config(vision_config(shape), attn_implementation="sdpa")
+    visual = empty_visual(vision_config(shape), device)
     generator = torch.Generator().manual_seed(0)
     weights = {}
     for name, empty in visual.state_dict().items():
@@ -36,9 +36,4 @@ def random_visual(shape: TowerShape, dtype: torch.dtype, device: torch.device) -
         values = torch.empty(empty.shape).uniform_(centre - spread, centre + spread, generator=generator)
         weights[name] = values.to(device, dtype)
     visual.load_state_dict(weights, assign=True)
-
-    # The rotary's frequencies are buffers that no state dict holds.
-    for module in visual.modules():
-        if any(buffer.is_meta for buffer in module.buffers(recurse=False)):
-            visual._init_weights(module.to_empty(device=device))
-    return visual.requires_grad_(False).eval()
+    return visual

@@ -1,30 +1,18 @@
 """transformers' own tower, Q/K norm and rotary on a checkpoint's weights, to compare ours with."""
 
-import json
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.models.qwen3_vl import modeling_qwen3_vl as modeling
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import SAFE_WEIGHTS_NAME
 
-from vllm_ascend_vit.hosts.transformers.checkpoint import Model, load_config, load_visual
+from vllm_ascend_vit.hosts.transformers.checkpoint import Model, load_config, open_weights, weight_map
 from vllm_ascend_vit.planning.plan import Grid
 
 _QUERY_NORM = re.compile(r"\.layers\.(\d+)\.self_attn\.q_norm\.weight$")
-
-
-def stock_visual(model: Model, dtype: torch.dtype, device: torch.device) -> Any:
-    """With the rotary's frequencies, which no checkpoint holds and our forward pass doesn't need."""
-    visual = load_visual(model, dtype, device)
-    for rotary in visual.modules():
-        if isinstance(rotary, modeling.Qwen3VLVisionRotaryEmbedding):
-            visual._init_weights(rotary.to_empty(device=device))
-    return visual
 
 
 def run_stock(
@@ -68,19 +56,13 @@ class StockRotary:
 
 def _norm_weights(model: Model) -> dict[int, tuple[Tensor, Tensor]]:
     """For the layers in one file: the rest would mean downloading the whole language model."""
-    name, weights = SAFE_WEIGHTS_NAME, {}
-    if index := cached_file(model, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False):
-        files = json.loads(Path(index).read_bytes())["weight_map"]
-        together = (file for key, file in files.items() if _QUERY_NORM.search(key) and files.get(_twin(key)) == file)
-        name = min(together, default=name)
-    try:
-        with safe_open(cached_file(model, name), framework="pt") as tensors:
-            keys = set(tensors.keys())
-            for key in keys:
-                if (match := _QUERY_NORM.search(key)) and _twin(key) in keys:
-                    weights[int(match[1])] = tensors.get_tensor(key), tensors.get_tensor(_twin(key))
-    except SafetensorError as error:
-        raise ValueError(f"{name} of {model} is truncated or not a safetensors file: {error}") from None
+    files, weights = weight_map(model), {}
+    together = (file for key, file in files.items() if _QUERY_NORM.search(key) and files.get(_twin(key)) == file)
+    with open_weights(model, min(together, default=SAFE_WEIGHTS_NAME)) as tensors:
+        keys = set(tensors.keys())
+        for key in keys:
+            if (match := _QUERY_NORM.search(key)) and _twin(key) in keys:
+                weights[int(match[1])] = tensors.get_tensor(key), tensors.get_tensor(_twin(key))
     if not weights:
         raise ValueError(f"{model} lacks the language model's q_norm and k_norm weights")
     return dict(sorted(weights.items()))
