@@ -283,3 +283,12 @@ def test_the_limits_hold_for_videos(name, limit, needed, tmp_path, monkeypatch):
         check_media(path)
     monkeypatch.setattr(decoding, limit, needed * 2)
     check_media(path)
+
+
+def test_a_playlist_is_not_followed(tmp_path):
+    write_video(tmp_path / "other.mp4", moving_pictures(4))
+    (path := tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile other.mp4\n")
+    with av.open(str(path)) as unguarded:
+        assert unguarded.streams.video
+    with pytest.raises(ValueError, match="not an image or a video"):
+        check_media(path)
