@@ -24,7 +24,7 @@ demo: env ## Serve a test model on two ranks and ask it about a picture
 	$(BIN)/python -m examples.demo
 
 test: env env-vllm023 ## Run the tests; ARGS goes to pytest, as in ARGS=tests/serving
-	$(BIN)/python -m pytest --ignore=tests/ascend $(ARGS)
+	$(BIN)/python -m pytest $(ARGS)
 
 lint: .venv/.requirements ## Check style and types
 	$(BIN)/ruff check
