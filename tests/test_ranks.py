@@ -3,7 +3,10 @@
 import ipaddress
 import multiprocessing
 import os
+import subprocess
+import sys
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
 import pytest
@@ -96,3 +99,11 @@ def test_a_failing_rank_in_a_users_own_group_makes_the_others_raise(fault, timeo
     errors = [(tmp_path / str(index)).read_text() for index in (0, 2)]
     assert all(error.startswith("RuntimeError") for error in errors)
     assert any("Timed out" in error for error in errors) == lingers
+
+
+def test_ranks_import_the_installed_package_from_inside_an_unbuilt_checkout(tmp_path):
+    (tmp_path / "vllm_ascend_vit").mkdir()
+    (tmp_path / "vllm_ascend_vit" / "__init__.py").touch()
+    command = Path(sys.executable).with_name("vllm-ascend-vit")
+    ran = subprocess.run([command, "doctor", "--ranks", "2"], cwd=tmp_path, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stdout + ran.stderr

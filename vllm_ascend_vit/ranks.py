@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -195,14 +196,19 @@ class _Failure:
 
 
 def _start_fork_server() -> None:
-    """With Ctrl-C blocked, which it inherits: while importing it would answer one with a traceback."""
     forkserver.set_forkserver_preload(PRELOADED)
-    resource_tracker.ensure_running()  # starting this one unblocks the signal
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    try:
+    with ExitStack() as undo:
+        # It would import from the current folder first, such as an unbuilt checkout, instead of from our own path.
+        undo.callback(os.environ.update, PYTHONPATH=os.environ.get("PYTHONPATH", ""))
+        os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        undo.callback(os.chdir, Path.cwd())
+        os.chdir(os.sep)
+
+        # It inherits a blocked Ctrl-C: while importing it would answer one with a traceback.
+        resource_tracker.ensure_running()  # starting this one unblocks the signal
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
         forkserver.ensure_running()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _serve(

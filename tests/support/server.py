@@ -97,6 +97,7 @@ def launch(model, *, python, args, env, log_file, timeout):
     command = [python, "-m", "vllm.entrypoints.cli.main", "serve", model, *args]
     command += ["--served-model-name", MODEL_NAME, "--host", HOST, "--port", port]
     env = env | {"PATH": f"{Path(python).parent}{os.pathsep}{env['PATH']}", "PYTHONUNBUFFERED": "1"}
+    env["PYTHONSAFEPATH"] = "1"  # or an unbuilt checkout in the current folder would hide the installed package
     with (
         httpx.Client(base_url=f"http://{HOST}:{port}", timeout=timeout, trust_env=False) as client,
         supervised(command, log_file, env=env) as process,
