@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import sysconfig
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -202,7 +203,7 @@ def _start_fork_server() -> None:
         undo.callback(os.environ.update, PYTHONPATH=os.environ.get("PYTHONPATH", ""))
         os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         undo.callback(os.chdir, Path.cwd())
-        os.chdir(os.sep)
+        os.chdir(sysconfig.get_path("stdlib"))  # adds nothing to the path
 
         # It inherits a blocked Ctrl-C: while importing it would answer one with a traceback.
         resource_tracker.ensure_running()  # starting this one unblocks the signal
