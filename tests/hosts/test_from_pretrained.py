@@ -114,6 +114,7 @@ def test_a_wrong_dtype_or_device(checkpoint, options, message):
         (torch.zeros(20, 1536), [(1, 4, 6)], r"shape \[20, 1536\], but grid_thw describes \[24, 1536\]"),
         (torch.zeros(24, 1176), [(1, 4, 6)], r"shape \[24, 1176\], but grid_thw describes \[24, 1536\]"),
         (torch.zeros(4, 1536), [(10**12, 2, 2)], "but grid_thw describes"),
+        (torch.zeros(4, 1536), [(10**12, 2, 2), (1, 0, 4)], "must be three positive numbers"),
         (torch.zeros(12, 1536), [(1, 3, 4)], "must be multiples of 2"),
         (torch.zeros(12, 1536), [(1, 0, 4)], "must be three positive numbers"),
         (torch.zeros(24, 1536), (1, 4, 6), r"must be integers of shape \[items, 3\]"),

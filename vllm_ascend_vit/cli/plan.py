@@ -14,7 +14,7 @@ from vllm_ascend_vit.cli import options
 from vllm_ascend_vit.cli.options import Dtype, duration, number_columns, results
 from vllm_ascend_vit.planning.cost import CostModel
 from vllm_ascend_vit.planning.estimates import data_mode_estimate, plan_estimate, weights_mode_estimate
-from vllm_ascend_vit.planning.plan import Grid
+from vllm_ascend_vit.planning.plan import Grid, rank_share
 from vllm_ascend_vit.planning.planner import plan_batch
 from vllm_ascend_vit.planning.profile import BUILT_IN_PROFILES, DeviceProfile, load_profile
 from vllm_ascend_vit.planning.shape import TowerShape
@@ -76,17 +76,14 @@ def _calibrate(path: Path, shape: TowerShape, ranks: int, device: str | None, dt
 def _report(grids: Sequence[Grid], cost: CostModel) -> dict[str, Any]:
     passes = plan_batch(grids, cost, settings().patch_budget, settings().plan)
     estimates = [plan_estimate(passes, cost), data_mode_estimate(grids, cost), weights_mode_estimate(grids, cost)]
-    shares = []
-    for rank in range(cost.ranks):
-        shared = sum(one.shards[rank] for one in passes)
-        shares.append({"whole": sum(one.patches(rank) for one in passes) - shared, "shared": shared})
+    shares = [rank_share(passes, rank) for rank in range(cost.ranks)]
     return {
         "profile": cost.profile.model_dump(mode="json"),
         "patches": sum(map(prod, grids)),
         "frames": sum(grid[0] for grid in grids),
         "shared_frames": sum(len(one.shared) for one in passes),
         "passes": len(passes),
-        "patches_by_rank": shares,
+        "patches_by_rank": [{"whole": whole, "shared": shared} for whole, shared in shares],
         "predicted": {name: each and each._asdict() for name, each in zip(_LABELS, estimates, strict=True)},
     }
 

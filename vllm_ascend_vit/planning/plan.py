@@ -49,6 +49,12 @@ class Pass:
 Plan = tuple[Pass, ...]
 
 
+def rank_share(plan: Plan, rank: int) -> tuple[int, int]:
+    """A rank's patches of whole frames and of shared ones, over all passes."""
+    shared = sum(one.shards[rank] for one in plan)
+    return sum(one.patches(rank) for one in plan) - shared, shared
+
+
 def cut(frames: Iterable[Frame], start: int, stop: int) -> list[Span]:
     """Rows `start` to `stop` of frames laid end to end."""
     spans = []
@@ -59,16 +65,21 @@ def cut(frames: Iterable[Frame], start: int, stop: int) -> list[Span]:
     return spans
 
 
-def frames_of(grids: Iterable[Grid], merge_size: int) -> list[Frame]:
-    frames, first = [], 0
+def check_grids(grids: Sequence[Grid], merge_size: int) -> None:
     for index, grid in enumerate(grids):
         if len(grid) != 3 or min(grid) < 1:
             raise ValueError(f"grid_thw[{index}] is {list(grid)}, but must be three positive numbers")
-        count, height, width = grid
+        _, height, width = grid
         if height % merge_size or width % merge_size:
             raise ValueError(
                 f"grid_thw[{index}] is {list(grid)}, but its height and width must be multiples of {merge_size}"
             )
+
+
+def frames_of(grids: Sequence[Grid], merge_size: int) -> list[Frame]:
+    check_grids(grids, merge_size)
+    frames, first = [], 0
+    for count, height, width in grids:
         patches = height * width
         for _ in range(count):
             frames.append(Frame(first, patches, height, width))

@@ -1,6 +1,6 @@
 """Cut a batch into passes, and choose in each which frames are whole and which shared."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from heapq import heapreplace
 from itertools import accumulate
 from math import inf
@@ -26,7 +26,7 @@ _SHARED = -1
 _MIXED_TRIES = 2
 
 
-def plan_batch(grids: Iterable[Grid], cost: CostModel, patch_budget: int, mode: Mode = "auto") -> Plan:
+def plan_batch(grids: Sequence[Grid], cost: CostModel, patch_budget: int, mode: Mode = "auto") -> Plan:
     # Frames of like size share a pass, where they balance best.
     frames = sorted(frames_of(grids, cost.shape.merge_size), key=attrgetter("patches"), reverse=True)
     passes = []

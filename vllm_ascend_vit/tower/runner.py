@@ -13,7 +13,7 @@ from vllm_ascend_vit.devices import device_for
 from vllm_ascend_vit.devices.base import TowerSpec
 from vllm_ascend_vit.ops.kernels import TowerKernels
 from vllm_ascend_vit.planning.cost import CostModel
-from vllm_ascend_vit.planning.plan import Grid, Plan
+from vllm_ascend_vit.planning.plan import Grid, Plan, check_grids, rank_share
 from vllm_ascend_vit.planning.planner import patch_limit, plan_batch
 from vllm_ascend_vit.planning.profile import load_profile
 from vllm_ascend_vit.planning.shape import TowerShape
@@ -78,8 +78,9 @@ class Runner:
 
         if grids and (given.ndim != 2 or given.is_floating_point()):
             raise ValueError(f"grid_thw must be integers of shape [items, 3]; got {given.dtype} {list(given.shape)}")
+        check_grids(grids, self.shape.merge_size)
         expected = [sum(map(prod, grids)), self.shape.patch_values]
-        if list(pixels.shape) != expected and all(min(grid, default=0) > 0 for grid in grids):
+        if list(pixels.shape) != expected:
             raise ValueError(f"pixel_values has shape {list(pixels.shape)}, but grid_thw describes {expected}")
         plan = self.plan(setup, grids)
         if self.settings.log_plans:
@@ -92,7 +93,6 @@ class Runner:
         return result
 
     def _log(self, plan: Plan, patches: int) -> None:
-        mine = sum(one.patches(self.rank) for one in plan)
-        shared = sum(one.shards[self.rank] for one in plan)
+        whole, shared = rank_share(plan, self.rank)
         message = "vllm-ascend-vit: rank %d of %d ran %d of %d patches (%d shared, %d whole)"
-        logger.info(message, self.rank, self.ranks, mine, patches, shared, mine - shared)
+        logger.info(message, self.rank, self.ranks, whole + shared, patches, shared, whole)
