@@ -33,6 +33,8 @@ class Settings(BaseModel):
     profile: str | None = None
     kernels: Annotated[dict[OpName, str], BeforeValidator(_parse_pins)] = {}
     log_plans: bool = False
+    sp_min_tokens: int | None = Field(None, ge=1)
+    portable_sampling: bool = False
 
 
 VARIABLES = {PREFIX + name.upper(): name for name in Settings.model_fields}
