@@ -14,10 +14,8 @@ from transformers import (
     Qwen3VLVideoProcessor,
 )
 
-SPECIAL_TOKENS = [
-    f"<|{name}|>"
-    for name in ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
-]
+VISION_TOKENS = ("vision_start", "vision_end", "image_pad", "video_pad")
+SPECIAL_TOKENS = [f"<|{name}|>" for name in ("endoftext", "im_start", "im_end", *VISION_TOKENS)]
 # The messages' contents and nothing else: with no role markers, prompts stay short.
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
@@ -58,31 +56,48 @@ VISION = {
 }
 
 
-def make_processor(*, words=(), max_pixels=512 * 512):
-    """Qwen3-VL's processor over a tokenizer that has one token for each byte and for each of `words`."""
+def make_tokenizer(*, words=(), named_tokens=None, chat_template=CHAT_TEMPLATE):
+    """One token for each byte and for each of `words`. `named_tokens` become attributes, such as `audio_token`."""
     vocabulary = {byte: index for index, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     backend = Tokenizer(models.BPE(vocabulary, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(SPECIAL_TOKENS)
     backend.add_tokens(list(words))
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<|endoftext|>", chat_template=CHAT_TEMPLATE
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        eos_token="<|im_end|>",
+        pad_token="<|endoftext|>",
+        chat_template=chat_template,
+        **(named_tokens or {}),
     )
-    patching = {
-        "size": {"shortest_edge": 64 * 64, "longest_edge": max_pixels},
-        "patch_size": 16,
+
+
+def patching(*, patch_size=16, max_pixels=512 * 512):
+    """The arguments of an image or video processor."""
+    return {
+        "size": {"shortest_edge": (4 * patch_size) ** 2, "longest_edge": max_pixels},
+        "patch_size": patch_size,
         "temporal_patch_size": 2,
         "merge_size": 2,
         "image_mean": [0.5] * 3,
         "image_std": [0.5] * 3,
     }
+
+
+def make_processor(*, words=(), max_pixels=512 * 512):
+    """Qwen3-VL's processor over a tokenizer that has one token for each byte and for each of `words`."""
     return Qwen3VLProcessor(
-        image_processor=Qwen2VLImageProcessor(**patching),
-        video_processor=Qwen3VLVideoProcessor(**patching),
-        tokenizer=tokenizer,
+        image_processor=Qwen2VLImageProcessor(**patching(max_pixels=max_pixels)),
+        video_processor=Qwen3VLVideoProcessor(**patching(max_pixels=max_pixels)),
+        tokenizer=make_tokenizer(words=words),
         chat_template=CHAT_TEMPLATE,
     )
+
+
+def token_ids(tokenizer, *names):
+    """A configuration's fields for these of the special tokens: `image_pad` gives `image_token_id`."""
+    return {f"{name.removesuffix('_pad')}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>") for name in names}
 
 
 def make_config(tokenizer, *, moe=False, text=None, vision=None):
@@ -92,10 +107,7 @@ def make_config(tokenizer, *, moe=False, text=None, vision=None):
     return (Qwen3VLMoeConfig if moe else Qwen3VLConfig)(
         text_config=text_config,
         vision_config=VISION | {"out_hidden_size": text_config["hidden_size"]} | (vision or {}),
-        image_token_id=tokenizer.convert_tokens_to_ids("<|image_pad|>"),
-        video_token_id=tokenizer.convert_tokens_to_ids("<|video_pad|>"),
-        vision_start_token_id=tokenizer.convert_tokens_to_ids("<|vision_start|>"),
-        vision_end_token_id=tokenizer.convert_tokens_to_ids("<|vision_end|>"),
+        **token_ids(tokenizer, *VISION_TOKENS),
         tie_word_embeddings=False,
     )
 
@@ -117,21 +129,22 @@ def random_checkpoint(folder, *, moe=False, text=None, vision=None, max_pixels=5
     """Write a model with seeded random weights and return its folder. `save_options` go to `save_pretrained`."""
     processor = make_processor(max_pixels=max_pixels)
     config = make_config(processor.tokenizer, moe=moe, text=text, vision=vision)
-    with torch.random.fork_rng(devices=[]):
-        model = AutoModelForImageTextToText.from_config(config)
-    _randomise(model)
-    return save_checkpoint(folder, model, processor, **save_options)
+    return save_checkpoint(folder, random_model(AutoModelForImageTextToText, config), processor, **save_options)
 
 
 @torch.no_grad()
-def _randomise(model):
-    """Make every parameter matter: transformers starts from zero biases, unit norms and nearly flat attention."""
+def random_model(auto_class, config):
+    """Every parameter matters in it: transformers starts from zero biases, unit norms and nearly flat attention."""
+    with torch.random.fork_rng(devices=[]):
+        model = auto_class.from_config(config)
     generator = torch.Generator().manual_seed(0)
     for name, parameter in sorted(model.named_parameters()):
         if name.endswith("bias"):
             mean, std = 0.0, 0.1
-        elif "norm" in name:
-            mean, std = 1.0, 0.2
+        elif name.endswith("A_log"):
+            mean, std = -3.0, 1.0  # a gated delta net then remembers for tens of tokens
+        elif parameter.ndim == 1:
+            mean, std = parameter[0].item(), 0.2  # a norm's weight: it starts at 0 where the norm adds 1 to it
         elif name.endswith(("embed_tokens.weight", "pos_embed.weight")):
             mean, std = 0.0, 0.5
         else:
@@ -139,3 +152,4 @@ def _randomise(model):
             fan_in = parameter.shape[-1] if ".experts." in name else parameter[0].numel()
             mean, std = 0.0, fan_in**-0.5
         parameter.normal_(mean, std, generator=generator)
+    return model
