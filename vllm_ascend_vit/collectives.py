@@ -7,10 +7,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from vllm_ascend_vit.devices import device_for
+
 __all__ = ["all_to_all_3d", "all_to_all_4d", "gather_and_unpad", "pad_and_shard"]
 
-# Newer torch warns on the old name.
+# Newer torch warns on the old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def rank_and_size(group: ProcessGroup | None) -> tuple[int, int]:
@@ -120,23 +123,87 @@ def all_to_all_3d(
     return all_to_all_4d(x.unsqueeze(0), is_seq_to_head, group, seq_lens=seq_lens, num_heads=num_heads)[0]
 
 
+def shard_length(rows: int, ranks: int) -> int:
+    return (rows + ranks - 1) // ranks
+
+
+def _split(x: Tensor, length: int, ranks: int) -> list[Tensor]:
+    """Each rank's rows, as views with no padding: the last ones may be short or empty."""
+    return [x[rank * length : (rank + 1) * length] for rank in range(ranks)]
+
+
+def _padded(x: Tensor, length: int) -> Tensor:
+    return x if len(x) == length else torch.cat([x, x.new_zeros(length - len(x), *x.shape[1:])])
+
+
 def pad_and_shard(x: Tensor, group: ProcessGroup | None, multiple: int = 1) -> Tensor:
     """This rank's rows of `x`. All shards have one length, a multiple of `multiple`; zeros fill the end."""
     if multiple < 1:
         raise ValueError(f"multiple must be at least 1, got {multiple}")
     rank, ranks = rank_and_size(group)
-    length = -(-len(x) // (ranks * multiple)) * multiple
-    shard = x[rank * length : (rank + 1) * length]
-    return shard if len(shard) == length else torch.cat([shard, x.new_zeros(length - len(shard), *x.shape[1:])])
+    length = shard_length(len(x), ranks * multiple) * multiple
+    return _padded(_split(x, length, ranks)[rank], length)
 
 
 def gather_and_unpad(shard: Tensor, length: int, group: ProcessGroup | None) -> Tensor:
     """The first `length` rows of all ranks' equally long shards, in rank order."""
     _, ranks = rank_and_size(group)
-    if not 0 <= length <= ranks * len(shard):
-        raise ValueError(f"{ranks} shards of {len(shard)} rows cannot give {length} rows")
+    _check_length(shard, length, ranks)
     if ranks == 1 or not shard.numel():
         return shard[:length] if ranks == 1 else shard.new_empty(length, *shard.shape[1:])
     gathered = shard.new_empty(ranks * len(shard), *shard.shape[1:])
     _all_gather(gathered, shard.contiguous(), group=group)
     return gathered[:length]
+
+
+def _check_length(shard: Tensor, length: int, ranks: int) -> None:
+    if not 0 <= length <= ranks * len(shard):
+        raise ValueError(f"{ranks} shards of {len(shard)} rows cannot give {length} rows")
+
+
+def reduce_scatter(x: Tensor, group: ProcessGroup | None) -> Tensor:
+    """The first half of an all-reduce: `pad_and_shard` of the sum of all ranks' `x`, as a new tensor."""
+    rank, ranks = rank_and_size(group)
+    if ranks == 1 or not x.numel():
+        return pad_and_shard(x, group).clone()
+    length = shard_length(len(x), ranks)
+    shard = x.new_empty(length, *x.shape[1:])
+    if device_for(x.device).native_reduce_scatter:
+        _reduce_scatter(shard, _padded(x, ranks * length).contiguous(), group=group)
+        return shard
+
+    parts = _split(x.contiguous(), length, ranks)
+    own = parts[rank]
+    total, padding = shard[: len(own)], shard[len(own) :]
+    others = [torch.empty_like(own) for _ in range(ranks - 2)]
+    landings = [total, *others]
+    landings.insert(rank, own)
+    _swap_with_peers(parts, landings, group)
+    for part in (*others, own):
+        total += part
+    padding.zero_()
+    return shard
+
+
+def all_gather(shard: Tensor, length: int, group: ProcessGroup | None) -> Tensor:
+    """The second half: `gather_and_unpad`, but like `reduce_scatter` it sends no padding where the device allows."""
+    rank, ranks = rank_and_size(group)
+    if ranks == 1 or device_for(shard.device).native_reduce_scatter:
+        return gather_and_unpad(shard, length, group)
+    _check_length(shard, length, ranks)
+    gathered = shard.new_empty(length, *shard.shape[1:])
+    parts = _split(gathered, len(shard), ranks)
+    own = parts[rank].copy_(shard[: len(parts[rank])])
+    _swap_with_peers([own] * ranks, parts, group)
+    return gathered
+
+
+def _swap_with_peers(send: list[Tensor], receive: list[Tensor], group: ProcessGroup | None) -> None:
+    """One message to and from each other rank, with no staging buffer. This rank's own entries are left alone."""
+    rank, ranks = rank_and_size(group)
+    peers = [(rank + step) % ranks for step in range(1, ranks)]
+    pending = [dist.irecv(receive[peer], group=group, group_src=peer) for peer in peers if receive[peer].numel()]
+    pending += [dist.isend(send[peer], group=group, group_dst=peer) for peer in peers if send[peer].numel()]
+    for work in pending:
+        assert work is not None
+        work.wait()

@@ -73,6 +73,8 @@ class Device:
     """Rows on which the self-check times candidates: enough that launches don't decide."""
     synchronous: bool = False
     """Whether reading a tensor's value costs no wait."""
+    native_reduce_scatter: bool = True
+    """Whether the collective backend's reduce-scatter sends only half of what its all-reduce does."""
 
     def is_available(self) -> bool:
         module = getattr(torch, self.type, None)

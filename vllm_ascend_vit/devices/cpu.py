@@ -61,6 +61,7 @@ class Cpu(Device):
     row_tile = 768
     timing_rows = 384
     synchronous = True
+    native_reduce_scatter = False  # gloo all-reduces a copy of the input and keeps a slice
 
     def __init__(self) -> None:
         import_module("vllm_ascend_vit._C")

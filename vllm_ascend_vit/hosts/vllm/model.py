@@ -1,4 +1,4 @@
-"""vLLM's model class, with our tower and mrope put into each instance."""
+"""vLLM's model class, with our tower, mrope and prefill put into each instance."""
 
 import logging
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from vllm_ascend_vit import __version__
 from vllm_ascend_vit.hosts.vllm.attention import attention_layers, fuse_mrope, mrope_obstacle
 from vllm_ascend_vit.hosts.vllm.obstacles import tower_obstacle
 from vllm_ascend_vit.hosts.vllm.tower import TowerForward
+from vllm_ascend_vit.settings import settings
 
 logger = logging.getLogger(__name__)
 
@@ -25,11 +26,26 @@ def extend(base: Any) -> type:
             obstacle = tower_obstacle(vllm_config, prefix)
             with _replicated_tower(vllm_config, enabled=obstacle is None):
                 super().__init__(vllm_config=vllm_config, prefix=prefix)
-            _report({"tower": _adopt_tower(self, vllm_config, obstacle), "mrope": _adopt_mrope(self)})
+            outcomes = {"tower": _adopt_tower(self, vllm_config, obstacle), "mrope": _adopt_mrope(self)}
+            _report(outcomes | _adopt_prefill(self, vllm_config))
 
-    # Speculative decoding and quantisation configs match on the class's name.
-    Extended.__name__, Extended.__qualname__ = base.__name__, base.__qualname__
-    return Extended
+    return _named_as(base, Extended)
+
+
+@cache
+def extend_text_only(base: Any) -> type:
+    class Extended(base):
+        def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+            super().__init__(vllm_config=vllm_config, prefix=prefix)
+            _report(_adopt_prefill(self, vllm_config))
+
+    return _named_as(base, Extended)
+
+
+def _named_as(base: type, extended: type) -> type:
+    """Speculative decoding and quantisation configs match on the class's name."""
+    extended.__name__, extended.__qualname__ = base.__name__, base.__qualname__
+    return extended
 
 
 @contextmanager
@@ -62,6 +78,16 @@ def _adopt_mrope(model: Any) -> _Outcome:
     layers = attention_layers(model)
     obstacle = mrope_obstacle(layers)
     return _Outcome(False, obstacle) if obstacle else _Outcome(True, f"mrope={fuse_mrope(layers)}")
+
+
+def _adopt_prefill(model: Any, vllm_config: VllmConfig) -> dict[str, _Outcome]:
+    """Nothing, unless sequence parallelism was asked for."""
+    min_tokens = settings().sp_min_tokens
+    if min_tokens is None:
+        return {}
+    from vllm_ascend_vit.hosts.vllm.sequence_parallel import shard_long_steps
+
+    return {"prefill": _Outcome(*shard_long_steps(model, vllm_config, min_tokens))}
 
 
 def _report(outcomes: dict[str, _Outcome]) -> None:

@@ -1,0 +1,85 @@
+"""Send each step to the sharded forward pass or to vLLM's own.
+
+vLLM traces a model once and drops the guards, so a test of the token count inside the graph would be frozen. The choice
+is made before either graph is entered, which also leaves vLLM's graph, with its fusions, as it was.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+from vllm.compilation.backends import set_model_tag
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.forward_context import get_forward_context
+
+from vllm_ascend_vit.hosts.vllm.sequence_parallel.forward import ShardedDecoder, Sums
+
+
+def largest_captured_step(vllm_config: VllmConfig) -> int:
+    """A captured graph is replayed for any step of its size, decoding too, so it must hold the stock path."""
+    config = vllm_config.compilation_config
+    return 0 if config.cudagraph_mode == CUDAGraphMode.NONE else max(config.cudagraph_capture_sizes, default=0)
+
+
+def route_steps(decoder: Any, vllm_config: VllmConfig, threshold: int) -> None:
+    """Change this instance, since vllm-ascend patches vLLM's classes."""
+    decoder.step_router = _Router(decoder, vllm_config, threshold)
+    decoder.__class__ = _routed(decoder.__class__)
+
+
+@cache
+def _routed(base: Any) -> type:
+    def call(self: Any, *arguments: Any, **options: Any) -> Tensor:
+        return self.step_router(base.__call__, self, *arguments, **options)
+
+    return type(base.__name__, (base,), {"__call__": call, "__module__": __name__})
+
+
+class _Router:
+    """Not a module, so that loaders and adapters find each weight once, under its own name."""
+
+    def __init__(self, decoder: Any, vllm_config: VllmConfig, threshold: int) -> None:
+        with set_model_tag("sequence_parallel"):  # its folder in the compile cache
+            self._sharded = ShardedDecoder(vllm_config=vllm_config, decoder=decoder)
+        self._sums, self._threshold = Sums(decoder), threshold
+        self._attention_name = decoder.layers[0].self_attn.attn.layer_name
+        speculation = vllm_config.speculative_config
+        self._longest_decode = 1 + (speculation.num_speculative_tokens if speculation else 0)
+        self._warm = False
+
+    def __call__(
+        self,
+        stock: Callable[..., Tensor],
+        decoder: Any,
+        input_ids: Tensor | None,
+        positions: Tensor,
+        *arguments: Any,
+        **options: Any,
+    ) -> Tensor:
+        arguments = (input_ids, positions, *arguments)
+        if not self._warm:
+            self._warm_up(arguments, options)
+        elif positions.shape[-1] >= self._threshold and self._has_prefill():
+            return self._run_sharded(arguments, options)
+        return stock(decoder, *arguments, **options)
+
+    def _run_sharded(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+        with self._sums.left_partial():
+            return self._sharded(*arguments, **options)
+
+    def _warm_up(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        """The first step is vLLM's longest dummy batch. It goes both ways, so that both are compiled and profiled."""
+        context = get_forward_context()
+        first_experts = context.moe_layer_index
+        self._run_sharded(arguments, options)
+        context.moe_layer_index = first_experts
+        self._warm = True
+
+    def _has_prefill(self) -> bool:
+        metadata = get_forward_context().attn_metadata
+        if not metadata:  # a dummy batch
+            return True
+        batch = metadata[self._attention_name]
+        longest = getattr(batch, "max_query_len", None)  # FlashInfer counts its prefills instead
+        return getattr(batch, "num_prefills", 1) > 0 if longest is None else longest > self._longest_decode
