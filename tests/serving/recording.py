@@ -69,17 +69,23 @@ def assert_same_logprobs(reply, expected):
 
 
 def record(model, version, *, env=None, tp=1, compiled=False, args=(), prompts=tuple(PROMPTS)):
-    args = [*args, "--dtype", "float32", "--max-num-batched-tokens", 64, "--max-logprobs", VOCABULARY]
+    prompts = {name: PROMPTS[name] for name in prompts}
+    return record_prompts(model, version, prompts, VOCABULARY, env=env, tp=tp, compiled=compiled, args=args)
+
+
+def record_prompts(model, version, prompts, vocabulary, *, env=None, tp=1, compiled=False, args=()):
+    """`record` for any model: `prompts` maps names to parts, and `vocabulary` is how many tokens it has."""
+    args = [*args, "--dtype", "float32", "--max-num-batched-tokens", 64, "--max-logprobs", vocabulary]
     args += ["--return-tokens-as-token-ids", "--worker-extension-cls", "tests.serving.op_counter.OpCounter"]
     env = (env or {}) | {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)}
     with serve(model, python=PYTHONS[version], tp=tp, compiled=compiled, args=args, env=env) as server:
-        return Recording(server.log, {name: _request(server, PROMPTS[name]) for name in prompts})
+        return Recording(server.log, {name: _request(server, parts, vocabulary) for name, parts in prompts.items()})
 
 
-def _request(server, parts):
+def _request(server, parts, vocabulary):
     log_start = len(server.log)
     server.post("/collective_rpc", method="start_counting_ops")
-    reply = server.chat(*parts, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=True, top_logprobs=VOCABULARY)
+    reply = server.chat(*parts, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=True, top_logprobs=vocabulary)
     calls = server.post("/collective_rpc", method="stop_counting_ops")["results"]
 
     steps = reply["choices"][0]["logprobs"]["content"]

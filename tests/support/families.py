@@ -265,7 +265,7 @@ def _renamed(weights, prefixes):
 
 
 def _in_thinker(weights):
-    return _renamed(weights, {r"model\.": "", "language_model": "model", "": "thinker."})
+    return _renamed(weights, {r"model\.(?=visual|audio_tower)": "", r"model\.language_model": "model", "": "thinker."})
 
 
 def _one_weight_per_expert(weights):

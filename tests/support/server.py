@@ -11,9 +11,11 @@ import subprocess
 import sys
 import tempfile
 import time
+import wave
 from pathlib import Path
 
 import httpx
+import numpy as np
 import psutil
 
 ROOT = Path(__file__).parents[2]
@@ -22,6 +24,7 @@ PYTHONS = {"0.23": ROOT / ".venv-vllm023/bin/python", "0.36": ROOT / ".venv/bin/
 STOCK = {"VLLM_ASCEND_VIT_ENABLE": "0"}
 HOST = "127.0.0.1"
 MODEL_NAME = "model"
+SAMPLING_RATE = 16000
 
 
 class ServerError(RuntimeError):
@@ -53,7 +56,10 @@ class Server:
         return response.json() if response.content else None
 
     def chat(self, *parts, **options):
-        """The reply to one greedy chat request. A part is a string, a PIL image, or a list of them for a video."""
+        """The reply to one greedy chat request.
+
+        A part is a string, a PIL image, a list of them for a video, or an int16 array of sound at SAMPLING_RATE.
+        """
         return self.post("/v1/chat/completions", **chat_request(*parts, **options))
 
     def ask(self, *parts, **options):
@@ -141,6 +147,8 @@ def chat_request(*parts, **options):
 def _content(part):
     if isinstance(part, str):
         return {"type": "text", "text": part}
+    if isinstance(part, np.ndarray):
+        return {"type": "input_audio", "input_audio": {"format": "wav", "data": _base64_wav(part)}}
     if isinstance(part, list):
         frames = ",".join(_base64(frame, "jpeg") for frame in part)
         return {"type": "video_url", "video_url": {"url": f"data:video/jpeg;base64,{frames}"}}
@@ -150,6 +158,14 @@ def _content(part):
 def _base64(image, file_format):
     buffer = io.BytesIO()
     image.save(buffer, file_format)
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def _base64_wav(samples):
+    buffer = io.BytesIO()
+    with wave.open(buffer, "wb") as file:
+        file.setparams((1, samples.itemsize, SAMPLING_RATE, len(samples), "NONE", ""))
+        file.writeframes(samples.tobytes())
     return base64.b64encode(buffer.getvalue()).decode()
 
 

@@ -1,4 +1,4 @@
-"""The experts of Qwen3-VL-MoE. Importing this module registers them under the names of vLLM's C++ operators."""
+"""The MoE models' experts. Importing this module registers them under the names of vLLM's C++ operators."""
 
 import torch
 from torch import Tensor

@@ -8,24 +8,35 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm_cpu_stand_in import attention, batch, experts, sampling  # noqa: F401 (experts registers its operators)
 from vllm_cpu_stand_in.platform import HAS_STANDALONE_RUNNER
 
+CPU_OPS = "vllm._cpu_ops" if HAS_STANDALONE_RUNNER else "vllm._custom_ops"
+
 
 class StandInWorker(CPUWorker):
     def __init__(self, *args, **kwargs):
         torch.ops._C.init_cpu_memory_env = lambda numa_nodes: None
         if HAS_STANDALONE_RUNNER:
-            _replace_kernels("vllm._cpu_ops", attention, batch, sampling)
+            _replace_kernels(CPU_OPS, attention, batch, sampling)
         else:
-            _replace_kernels("vllm._custom_ops", attention)
+            _replace_kernels(CPU_OPS, attention)
             torch.ops._C.compute_slot_mapping_kernel_impl = batch.fill_slots
             # For some shapes and CPUs 0.23 would pass over our experts for a fallback of its own, which crashes.
             fused_moe = import_module("vllm.model_executor.layers.fused_moe.cpu_fused_moe").CPUFusedMOE
             fused_moe.check_grouped_gemm = lambda self, layer: (True, "vec")
         super().__init__(*args, **kwargs)
+        if self.model_config.is_hybrid:
+            _install_delta_net()
 
     @torch.no_grad()
     def determine_available_memory(self):
         # 0.23 warms up here with gradients on, which gloo's all_gather refuses.
         return super().determine_available_memory()
+
+
+def _install_delta_net():
+    """Only for the models that need it: these imports are slow."""
+    delta_net = import_module("vllm_cpu_stand_in.delta_net")
+    _replace_kernels("vllm.model_executor.layers.mamba.ops.cpu.gdn_attention", delta_net)
+    import_module(CPU_OPS).causal_conv1d_weight_pack = lambda weight: weight
 
 
 def _replace_kernels(target_name, *modules):
