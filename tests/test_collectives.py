@@ -1,9 +1,19 @@
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.support.groups import error_of
 from tests.support.observers import Observer
-from vllm_ascend_vit.collectives import all_to_all_3d, all_to_all_4d, gather_and_unpad, pad_and_shard
+from tests.support.wire import bytes_written
+from vllm_ascend_vit.collectives import (
+    all_gather,
+    all_to_all_3d,
+    all_to_all_4d,
+    gather_and_unpad,
+    pad_and_shard,
+    reduce_scatter,
+)
+from vllm_ascend_vit.devices import DEVICES
 
 RANKS = [1, 2, 3, 4, 8]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -83,11 +93,64 @@ def test_pad_shard_and_gather(groups, ranks, length, multiple, dtype):
     assert all(same_bits(whole, x) for whole in gathered)
 
 
+def sum_in_halves(group, terms, native):
+    """With `native`, through the backend's own collectives, as on an accelerator."""
+    term = terms[group.rank()]
+    given = term.clone()
+    with pytest.MonkeyPatch.context() as patch, torch.autograd.profiler.profile() as profile:
+        patch.setattr(DEVICES["cpu"], "native_reduce_scatter", native)
+        shard = reduce_scatter(given, group)
+        whole = all_gather(shard, len(given), group)
+    assert torch.equal(given, term)
+    assert not shard.numel() or shard.untyped_storage().data_ptr() != given.untyped_storage().data_ptr()
+    return shard, whole, any("reduce_scatter" in event.name for event in profile.function_events)
+
+
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("ranks", RANKS)
+@pytest.mark.parametrize("length", [24, 13, 5, 1, 0])
+def test_reduce_scatter_and_all_gather_make_a_sum(groups, ranks, length, dtype, native):
+    # Small integers add up exactly in any order. Transposed, so that no rank's rows are contiguous.
+    terms = torch.randint(-30, 30, (ranks, 3, length), generator=torch.Generator().manual_seed(0)).to(dtype).mT
+    shards, wholes, went_native = zip(*groups.run(ranks, sum_in_halves, terms, native), strict=True)
+    total = terms.sum(0)
+    assert {len(shard) for shard in shards} == {-(-length // ranks)}
+    assert torch.equal(torch.cat(shards), torch.cat([total, total.new_zeros(-length % ranks, 3)]))
+    assert all(torch.equal(whole, total) for whole in wholes)
+    assert set(went_native) == {native and ranks > 1 and length > 0}
+
+
+def bytes_sent_each_way(group, length):
+    x = torch.ones(length, 1024)
+
+    def sent_by(call):
+        # A rank also writes to answer its peers, so only counts between two barriers hold all of it.
+        before = bytes_written()
+        dist.barrier(group)
+        call()
+        dist.barrier(group)
+        return bytes_written() - before
+
+    ours = sent_by(lambda: all_gather(reduce_scatter(x, group), length, group))
+    return ours, sent_by(lambda: dist.all_reduce(x, group=group))
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4, 8])
+@pytest.mark.parametrize("length", [48, 49])
+def test_the_two_halves_send_no_more_than_an_all_reduce(groups, ranks, length):
+    ours, stock = map(sum, zip(*groups.run(ranks, bytes_sent_each_way, length), strict=True))
+    row = 1024 * 4
+    rows_of_an_ideal_all_reduce = 2 * (ranks - 1) * length
+    assert rows_of_an_ideal_all_reduce * row < ours <= stock
+
+
 def test_no_group_is_one_rank():
     x = distinct(2, 5, 3, 4, dtype=torch.float32)
     assert same_bits(all_to_all_4d(x, True, None), x)
     assert same_bits(all_to_all_3d(x[0], False, None), x[0])
     assert same_bits(gather_and_unpad(pad_and_shard(x, None, 4), 2, None), x)
+    assert same_bits(all_gather(reduce_scatter(x, None), 2, None), x)
 
 
 @pytest.mark.parametrize(
@@ -104,6 +167,7 @@ def test_no_group_is_one_rank():
         (lambda g: all_to_all_3d(torch.ones(4, 4, 2), False, g, num_heads=5), "holds 4 rows of 4 heads"),
         (lambda g: pad_and_shard(torch.ones(4), g, 0), "multiple must be at least 1"),
         (lambda g: gather_and_unpad(torch.ones(4), 9, g), "cannot give 9 rows"),
+        (lambda g: all_gather(torch.ones(4), 9, g), "cannot give 9 rows"),
     ],
 )
 def test_impossible_shapes_raise_before_any_message(groups, call, message):
