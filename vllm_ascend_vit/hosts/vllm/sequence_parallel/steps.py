@@ -46,7 +46,7 @@ class _Router:
         self._attention_name = decoder.layers[0].self_attn.attn.layer_name
         speculation = vllm_config.speculative_config
         self._longest_decode = 1 + (speculation.num_speculative_tokens if speculation else 0)
-        self._warm = False
+        self._started = False
 
     def __call__(
         self,
@@ -58,7 +58,8 @@ class _Router:
         **options: Any,
     ) -> Tensor:
         arguments = (input_ids, positions, *arguments)
-        if not self._warm:
+        first, self._started = not self._started, True
+        if first and not get_forward_context().attn_metadata:
             self._warm_up(arguments, options)
         elif positions.shape[-1] >= self._threshold and self._has_prefill():
             return self._run_sharded(arguments, options)
@@ -69,12 +70,11 @@ class _Router:
             return self._sharded(*arguments, **options)
 
     def _warm_up(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        """The first step is vLLM's longest dummy batch. It goes both ways, so that both are compiled and profiled."""
+        """vLLM starts with a dummy batch of the longest step. It goes both ways, so both are compiled and profiled."""
         context = get_forward_context()
         first_experts = context.moe_layer_index
         self._run_sharded(arguments, options)
         context.moe_layer_index = first_experts
-        self._warm = True
 
     def _has_prefill(self) -> bool:
         metadata = get_forward_context().attn_metadata
