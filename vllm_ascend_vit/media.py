@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_vit.decoding import Clip, FewerFrames, open_media
-from vllm_ascend_vit.hosts.transformers.checkpoint import Model
+from vllm_ascend_vit.hosts.transformers.config import Model
 from vllm_ascend_vit.hosts.transformers.processors import Processors
 from vllm_ascend_vit.planning.plan import Grid
 

@@ -12,7 +12,7 @@ from vllm_ascend_vit.validation import one_line
 PREFIX = "VLLM_ASCEND_VIT_"
 
 Mode = Literal["auto", "whole", "shared"]
-OpName = Literal["attention", "rotary_pack", "add_layer_norm", "gelu", "mrope"]
+OpName = Literal["attention", "rotary_pack", "add_layer_norm", "add_rms_norm", "gelu", "mrope"]
 
 
 def _parse_pins(text: Any) -> Any:

@@ -185,10 +185,10 @@ void rotary_pack(const Tensor& qkv_tensor, const Tensor& cos_sin_tensor, const T
   run_rows(&Kernels::rotary_pack, args, patches, windows * 3 * window_heads * padded_size);
 }
 
-Tensor add_layer_norm(const Tensor& residual_tensor, const Tensor& delta_tensor, const Tensor& weight_tensor,
-                      const Tensor& bias_tensor, double eps) {
+Tensor add_norm(const Tensor& residual_tensor, const Tensor& delta_tensor, const Tensor& weight_tensor,
+                const std::optional<Argument>& bias, double eps) {
   const Argument residual("residual", residual_tensor, Access::kWrite), delta("delta", delta_tensor);
-  const Argument weight("weight", weight_tensor), bias("bias", bias_tensor);
+  const Argument weight("weight", weight_tensor);
 
   residual.require_shape("[patches, width]", {kAny, kAny});
   const int64_t patches = residual.size(0), width = residual.size(1);
@@ -196,23 +196,35 @@ Tensor add_layer_norm(const Tensor& residual_tensor, const Tensor& delta_tensor,
   delta.require_type({residual.type()});
   weight.require_shape("[width]", {width});
   weight.require_type({residual.type(), ScalarType::Float});
-  bias.require_shape("[width]", {width});
-  bias.require_type({weight.type()});
+  if (bias) {
+    bias->require_shape("[width]", {width});
+    bias->require_type({weight.type()});
+    residual.require_apart_from(*bias);
+  }
   require_eps(eps);
-  for (const Argument* input : {&delta, &weight, &bias}) residual.require_apart_from(*input);
+  for (const Argument* input : {&delta, &weight}) residual.require_apart_from(*input);
 
   Tensor out = residual.new_contiguous();
   const AddLayerNormArgs args{
       .residual = residual.output<2>(),
       .delta = delta.input<2>(),
       .weight = weight.input<1>(),
-      .bias = bias.input<1>(),
+      .bias = bias ? bias->input<1>() : Input<1>{},
       .out = Argument("out", out, Access::kWrite).output<2>(),
       .width = width,
       .eps = static_cast<float>(eps),
   };
   run_rows(&Kernels::add_layer_norm, args, patches, width);
   return out;
+}
+
+Tensor add_layer_norm(const Tensor& residual, const Tensor& delta, const Tensor& weight, const Tensor& bias,
+                      double eps) {
+  return add_norm(residual, delta, weight, Argument("bias", bias), eps);
+}
+
+Tensor add_rms_norm(const Tensor& residual, const Tensor& delta, const Tensor& weight, double eps) {
+  return add_norm(residual, delta, weight, std::nullopt, eps);
 }
 
 void gelu(const Tensor& x_tensor) {
@@ -279,6 +291,7 @@ STABLE_TORCH_LIBRARY(vllm_ascend_vit_cpu, library) {
   library.def("mrope_(Tensor positions, Tensor(a!) query, Tensor(b!) key, " MROPE_SETTINGS ") -> ()");
   library.def("rotary_pack(Tensor qkv, Tensor cos_sin, Tensor(a!) out) -> ()");
   library.def("add_layer_norm(Tensor(a!) residual, Tensor delta, Tensor weight, Tensor bias, float eps) -> Tensor");
+  library.def("add_rms_norm(Tensor(a!) residual, Tensor delta, Tensor weight, float eps) -> Tensor");
   library.def("gelu_(Tensor(a!) x) -> ()");
   library.def(
       "attention(Tensor query, Tensor key, Tensor value, int[] query_lengths, int[] key_lengths, float scale, "
@@ -292,6 +305,7 @@ STABLE_TORCH_LIBRARY_IMPL(vllm_ascend_vit_cpu, CPU, library) {
   library.impl("mrope_", TORCH_BOX(&mrope<true>));
   library.impl("rotary_pack", TORCH_BOX(&rotary_pack));
   library.impl("add_layer_norm", TORCH_BOX(&add_layer_norm));
+  library.impl("add_rms_norm", TORCH_BOX(&add_rms_norm));
   library.impl("gelu_", TORCH_BOX(&gelu));
   library.impl("attention", TORCH_BOX(&attention));
 }

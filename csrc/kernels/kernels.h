@@ -76,7 +76,7 @@ struct AddLayerNormArgs {
   Output<2> residual;
   Input<2> delta;
   Input<1> weight;
-  Input<1> bias;
+  Input<1> bias;  // no data: RMSNorm, which neither centres nor shifts
   Output<2> out;
   int64_t width;
   float eps;

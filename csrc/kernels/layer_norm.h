@@ -1,4 +1,4 @@
-// Residual add and LayerNorm in one trip to memory: the later passes over a row find it in the L1 cache.
+// Residual add and LayerNorm or RMSNorm in one trip to memory: the later passes over a row find it in the L1 cache.
 #pragma once
 
 #include "simd.h"
@@ -18,7 +18,7 @@ VIT_KERNEL void add_layer_norm_rows(const AddLayerNormArgs args, int64_t begin, 
     for_vectors<V>(0, width, [&](int64_t i, auto lanes) {
       values.add(store<V>(residual + i, load<V>(residual + i, lanes) + load<V>(delta + i, lanes), lanes));
     });
-    const float mean = values.total() / width;
+    const float mean = bias ? values.total() / width : 0;
 
     // A pass of its own: E[x^2] - mean^2 would cancel to noise where the mean dwarfs the spread.
     Sum<V> squares;
@@ -30,7 +30,8 @@ VIT_KERNEL void add_layer_norm_rows(const AddLayerNormArgs args, int64_t begin, 
 
     for_vectors<V>(0, width, [&](int64_t i, auto lanes) {
       const auto normed = (load<V>(residual + i, lanes) - mean) * scale;
-      store<V>(out + i, normed * load<V>(weight + i, lanes) + load<V>(bias + i, lanes), lanes);
+      const auto shift = bias ? load<V>(bias + i, lanes) : typename V::Floats{};
+      store<V>(out + i, normed * load<V>(weight + i, lanes) + shift, lanes);
     });
   }
 }

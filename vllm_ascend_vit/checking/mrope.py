@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_vit.checking.comparison import Comparison, Layer, error_of
-from vllm_ascend_vit.hosts.transformers.checkpoint import Model
-from vllm_ascend_vit.hosts.transformers.stock import StockRotary
+from vllm_ascend_vit.hosts.transformers.config import Model
+from vllm_ascend_vit.hosts.transformers.stock_rotary import StockRotary
 from vllm_ascend_vit.ops.mrope import mrope, mrope_
 from vllm_ascend_vit.ranks import Rank
 
@@ -21,7 +21,7 @@ def compare_mrope(rank: Rank, model: Model, dtype: torch.dtype) -> list[Comparis
     table = stock.table(min(config.max_position_embeddings, _TABLE_ROWS)).to(rank.device, dtype)
     query_heads, key_heads = (max(n // rank.count, 1) for n in (config.num_attention_heads, config.num_key_value_heads))
     heads = [query_heads, key_heads, key_heads]
-    qkv = torch.randn(_TOKENS, sum(heads), config.head_dim, generator=generator).to(dtype)
+    qkv = torch.randn(_TOKENS, sum(heads), stock.head_size, generator=generator).to(dtype)
     positions = torch.randint(len(table), (3, _TOKENS), generator=generator)
 
     def compare(layer: int, positions: Tensor, in_place: bool) -> Layer:
@@ -29,8 +29,8 @@ def compare_mrope(rank: Rank, model: Model, dtype: torch.dtype) -> list[Comparis
         truth = torch.cat(stock(layer, positions, query.float(), key.float()), dim=1)
         theirs = torch.cat(stock(layer, positions, query, key), dim=1)
         query, key, _ = qkv[: len(query)].to(rank.device, copy=True).split(heads, dim=1)
-        q_weight, k_weight = (weight.to(rank.device, dtype) for weight in stock.norm_weights[layer])
-        layout = (table, config.head_dim, stock.sections, stock.interleaved)
+        q_weight, k_weight = (w if w is None else w.to(rank.device, dtype) for w in stock.norm_weights[layer])
+        layout = (table, stock.head_size, stock.sections, stock.interleaved)
         ours = (mrope_ if in_place else mrope)(
             positions.to(rank.device),
             query.flatten(1),
@@ -38,6 +38,7 @@ def compare_mrope(rank: Rank, model: Model, dtype: torch.dtype) -> list[Comparis
             *layout,
             q_norm_weight=q_weight,
             k_norm_weight=k_weight,
+            norm_weight_offset=stock.kind.norm_weight_offset,
             eps=config.rms_norm_eps,
         )
         error = error_of(torch.cat(ours, dim=1).cpu().view(truth.shape), truth)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import replace
 from hashlib import blake2b
-from math import inf, prod
+from math import inf
 from typing import Any
 
 import torch
@@ -15,8 +15,10 @@ from vllm_ascend_vit.checking.comparison import Comparison, Layer, error_of, row
 from vllm_ascend_vit.devices import device_for
 from vllm_ascend_vit.hosts.transformers import VisionTower
 from vllm_ascend_vit.hosts.transformers.adapter import Adapter
-from vllm_ascend_vit.hosts.transformers.checkpoint import Model, load_visual
-from vllm_ascend_vit.hosts.transformers.stock import run_stock
+from vllm_ascend_vit.hosts.transformers.checkpoint import load_tower
+from vllm_ascend_vit.hosts.transformers.config import Model
+from vllm_ascend_vit.hosts.transformers.models import VISION
+from vllm_ascend_vit.hosts.transformers.stock import trace_stock
 from vllm_ascend_vit.planning.plan import Grid
 from vllm_ascend_vit.ranks import Rank
 from vllm_ascend_vit.settings import Mode, settings
@@ -31,20 +33,21 @@ Trace = dict[str, Tensor]
 class TowerCheck:
     """Lives on a rank. Rank 0 also runs transformers, and does the comparing."""
 
-    def __init__(self, rank: Rank, model: Model, dtype: torch.dtype) -> None:
-        self._rank, self._visual = rank, load_visual(model, dtype, rank.device)
-        self._paths = {
-            "host's layers": Adapter(self._visual, rank.group),
-            "VisionTower": VisionTower(deepcopy(self._visual), rank.group).adapter,
-        }
+    def __init__(self, rank: Rank, model: Model, which: str, dtype: torch.dtype) -> None:
+        self._rank, self._stock = rank, load_tower(model, dtype, rank.device, which)
+        adapter = Adapter(self._stock, rank.group)
+        self._paths = {"host's layers" if which == VISION else "audio encoder": adapter}
+        if which == VISION:
+            self._paths["VisionTower"] = VisionTower(deepcopy(self._stock), rank.group).adapter
         self.kernels = {name: str(adapter.setup().kernels) for name, adapter in self._paths.items()}
-        self._shape = shape = self._paths["VisionTower"].runner.shape
+        self._shape = shape = adapter.runner.shape
         size = shape.width * shape.merge_unit
         projection = torch.randn(size, SKETCH_SIZE, generator=torch.Generator().manual_seed(0)) / size**0.5
         self._projection = projection.to(rank.device)
         if rank.index == 0:
             device_for(rank.device).use_full_float32()
-            self._exact = self._visual if dtype == torch.float32 else load_visual(model, torch.float32, rank.device)
+            exact = dtype == torch.float32
+            self._exact = self._stock if exact else load_tower(model, torch.float32, rank.device, which)
 
     def _sketch(self, patches: Tensor) -> Tensor:
         """A random projection keeps relative errors. The patches of all 27 blocks could take many gigabytes."""
@@ -61,14 +64,14 @@ class TowerCheck:
         return trace | {"merger": merged}
 
     @torch.no_grad()
-    def prepare(self, pixels: Tensor, grids: list[Grid]) -> None:
+    def prepare(self, values: Tensor, grids: list[Grid]) -> None:
         """A step of its own, since the other ranks would time out if they waited for it in a collective."""
-        self._pixels, self._grids = pixels, grids
-        self._tokens = [prod(grid) // self._shape.merge_unit for grid in grids]
+        self._values, self._grids = values, grids
+        self._tokens = [self._shape.patches(grid) // self._shape.merge_unit for grid in grids]
         if self._rank.index == 0:
-            self._truth = stock = self._trace(*run_stock(self._exact, pixels, grids, self._sketch))
-            if self._exact is not self._visual:
-                stock = self._trace(*run_stock(self._visual, pixels, grids, self._sketch))
+            self._truth = stock = self._trace(*trace_stock(self._exact, values, grids, self._sketch))
+            if self._exact is not self._stock:
+                stock = self._trace(*trace_stock(self._stock, values, grids, self._sketch))
             # Stock may be lucky on one small picture, so its error counts as no less than over the whole batch.
             self._stock_errors = {
                 name: [max(error, error_of(rows, self._truth[name])) for error in self._errors(name, rows)]
@@ -103,8 +106,8 @@ class TowerCheck:
     def _run(self, adapter: Adapter) -> Trace:
         """A tap ends the fusion of a sum with the next norm, so the embeddings come from a run that has none."""
         taps = [Tap(block, SKETCH_SIZE, self._sketch) for block in range(self._shape.depth)]
-        sketches = adapter(self._pixels, self._grids, taps)[:, self._shape.embedding_size :].cpu()
-        return self._trace(adapter(self._pixels, self._grids), list(sketches.split(SKETCH_SIZE, dim=1)))
+        sketches = adapter(self._values, self._grids, taps)[:, self._shape.embedding_size :].cpu()
+        return self._trace(adapter(self._values, self._grids), list(sketches.split(SKETCH_SIZE, dim=1)))
 
     def _judge(self, ours: Trace) -> tuple[Layer, ...]:
         agreed = self._same_on_all_ranks(ours)

@@ -1,7 +1,6 @@
 """vllm-ascend-vit bench"""
 
 from dataclasses import asdict
-from math import prod
 from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.filesize import decimal
@@ -19,6 +18,7 @@ def bench(
     model: options.ShapeOption = "qwen3-vl-8b",
     images: options.ImagesOption = None,
     videos: options.VideosOption = None,
+    audio: options.AudioOption = None,
     ranks: options.RanksOption = 1,
     rounds: Annotated[int, Option(min=1, help="Timed turns for each contender.")] = 3,
     depth: Annotated[int | None, Option(min=1, help="Cut the tower to this many blocks, for a quicker run.")] = None,
@@ -27,9 +27,8 @@ def bench(
     json: options.JsonOption = False,
 ) -> None:
     """Time our tower beside the installed peers, with random weights of the model's shape."""
-    shape = options.shape_of(model)
+    shape, grids = options.batch_of(model, images, videos, audio)
     shape = shape.cut_to(min(depth or shape.depth, shape.depth))
-    grids = options.grids_of(images, videos, shape)
 
     from vllm_ascend_vit.devices import find_device
     from vllm_ascend_vit.measuring.contenders import installed
@@ -42,7 +41,8 @@ def bench(
     ):
         found = ready.run(grids, rounds, lambda name: status.update(f"Running {name}"))
 
-    setting = {"device": kind.name(), "dtype": dtype.value, "depth": shape.depth, "patches": sum(map(prod, grids))}
+    patches = sum(map(shape.patches, grids))
+    setting = {"device": kind.name(), "dtype": dtype.value, "depth": shape.depth, "patches": patches}
     if json:
         results.print_json(data=setting | {"results": [as_json(result) for result in found]})
     else:

@@ -1,7 +1,6 @@
 """vllm-ascend-vit plan"""
 
 from collections.abc import Sequence
-from math import prod
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,6 +28,7 @@ def plan(
     model: options.ShapeOption = "qwen3-vl-8b",
     images: options.ImagesOption = None,
     videos: options.VideosOption = None,
+    audio: options.AudioOption = None,
     ranks: options.RanksOption = 2,
     profile: Annotated[
         str | None, Option(help=f"A saved profile, or one of {', '.join(BUILT_IN_PROFILES)}. By default 910b.")
@@ -41,8 +41,7 @@ def plan(
     json: options.JsonOption = False,
 ) -> None:
     """Show how a batch would be split, with its predicted time beside vLLM's two modes."""
-    shape = options.shape_of(model)
-    grids = options.grids_of(images, videos, shape)
+    shape, grids = options.batch_of(model, images, videos, audio)
     if calibrate and profile:
         raise ValueError("--calibrate makes a profile, so it cannot be given with --profile")
     if calibrate:
@@ -79,8 +78,8 @@ def _report(grids: Sequence[Grid], cost: CostModel) -> dict[str, Any]:
     shares = [rank_share(passes, rank) for rank in range(cost.ranks)]
     return {
         "profile": cost.profile.model_dump(mode="json"),
-        "patches": sum(map(prod, grids)),
-        "frames": sum(grid[0] for grid in grids),
+        "patches": sum(map(cost.shape.patches, grids)),
+        "frames": len(cost.shape.frames(grids)),
         "shared_frames": sum(len(one.shared) for one in passes),
         "passes": len(passes),
         "patches_by_rank": [{"whole": whole, "shared": shared} for whole, shared in shares],
@@ -103,7 +102,7 @@ def _draw(report: dict[str, Any]) -> None:
     times = Table("", *number_columns("predicted time", "over ours", "bytes moved"), box=None)
     for name, estimate in report["predicted"].items():
         if estimate is None:
-            times.add_row(_LABELS[name], "heads don't divide")
+            times.add_row(_LABELS[name], "not for sound" if name == "vllm_data" else "heads don't divide")
         else:
             ratio = estimate["seconds"] / report["predicted"]["ours"]["seconds"]
             times.add_row(

@@ -16,13 +16,13 @@ if TYPE_CHECKING:
 
 def verify(
     model: Annotated[str, Option("--model", help="A checkpoint folder or a hub name.")],
-    files: Annotated[list[Path] | None, Argument(help="Images or videos. By default, built-in pictures.")] = None,
+    files: Annotated[list[Path] | None, Argument(help="Images, videos or sound. By default, built-in ones.")] = None,
     ranks: options.RanksOption = 1,
     device: options.DeviceOption = None,
     dtype: options.DtypeOption = Dtype.bfloat16,
     json: options.JsonOption = False,
 ) -> None:
-    """Compare our tower and mrope with transformers in float32, on your weights, pictures and device."""
+    """Compare our towers and mrope with transformers in float32, on your weights, files and device."""
     from vllm_ascend_vit.checking import verification
     from vllm_ascend_vit.devices import find_device
 

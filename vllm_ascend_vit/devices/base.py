@@ -69,6 +69,8 @@ class Device:
     collective_backend: str
     row_tile: int | None = None
     """Rows that go through a block's linear layers at a time; None is all of them."""
+    chunk_tile: int = 64
+    """Chunks of sound that go through the convolutions at a time. Each takes megabytes."""
     timing_rows: int = 4096
     """Rows on which the self-check times candidates: enough that launches don't decide."""
     synchronous: bool = False
@@ -118,7 +120,7 @@ class Device:
         return "gpu"
 
     def tower_candidates(self, op: str, spec: TowerSpec) -> list[Candidate]:
-        """Kernels for `attention`, `rotary_pack`, `add_layer_norm` or `gelu` whose limits `spec` is within."""
+        """Kernels for one of the tower's ops whose limits `spec` is within."""
         return []
 
     def mrope_candidates(self, spec: MropeSpec) -> list[Candidate]:
@@ -127,6 +129,6 @@ class Device:
     def install_vllm_ops(self, vllm_config: Any) -> None:
         """Outside a server, put in the layers and patches that the vendor's vLLM worker does as it starts."""
 
-    def pack_linear(self, linear: nn.Linear, gelu: str | None) -> nn.Module | None:
-        """A faster form of a layer whose weights we own, ending in a GELU of that `approximate` if given."""
+    def pack_linear(self, linear: nn.Linear, activation: str | None) -> nn.Module | None:
+        """A faster form of a layer whose weights we own, ending in the activation of that name if given."""
         return None

@@ -15,6 +15,14 @@ from vllm_ascend_vit.devices.base import Candidate, Device, Lengths, MropeSpec, 
 
 _ops = torch.ops.vllm_ascend_vit_cpu
 
+# oneDNN's names for transformers' activations.
+_EPILOGUES: dict[str | None, tuple[str, list[float], str]] = {
+    None: ("none", [], ""),
+    "gelu": ("gelu", [], "none"),
+    "gelu_pytorch_tanh": ("gelu", [], "tanh"),
+    "silu": ("swish", [], ""),
+}
+
 
 def _mrope(positions: Tensor, query: Tensor, key: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     *arguments, in_place = options
@@ -26,6 +34,10 @@ def _mrope(positions: Tensor, query: Tensor, key: Tensor, *options: Any) -> tupl
 
 def _add_layer_norm(residual: Tensor, delta: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return _ops.add_layer_norm.default(residual, delta, weight, bias, eps), residual
+
+
+def _add_rms_norm(residual: Tensor, delta: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return _ops.add_rms_norm.default(residual, delta, weight, eps), residual
 
 
 def _gelu(x: Tensor) -> Tensor:
@@ -42,13 +54,13 @@ def _resident_peak() -> int:
 
 
 class PackedLinear(nn.Module):
-    """A linear layer with its weight in oneDNN's blocked layout, and bias and GELU in the matmul's epilogue."""
+    """A linear layer with its weight in oneDNN's blocked layout, and bias and activation in the matmul's epilogue."""
 
-    def __init__(self, linear: nn.Linear, gelu: str | None, rows: int) -> None:
+    def __init__(self, linear: nn.Linear, activation: str | None, rows: int) -> None:
         super().__init__()
         self.packed_weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), rows)
         self.bias = linear.bias
-        self.epilogue: tuple[str, list[float], str] = ("none", [], "") if gelu is None else ("gelu", [], gelu)
+        self.epilogue = _EPILOGUES[activation]
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise.default(x, self.packed_weight, self.bias, *self.epilogue)
@@ -59,6 +71,7 @@ class Cpu(Device):
     collective_backend = "gloo"
     # Keeps every temporary small enough for malloc to reuse; larger ones are mapped afresh and fault in each layer.
     row_tile = 768
+    chunk_tile = 8
     timing_rows = 384
     synchronous = True
     native_reduce_scatter = False  # gloo all-reduces a copy of the input and keeps a slice
@@ -94,6 +107,7 @@ class Cpu(Device):
         kernels: dict[str, Callable[..., Any]] = {
             "rotary_pack": _ops.rotary_pack.default,
             "add_layer_norm": _add_layer_norm,
+            "add_rms_norm": _add_rms_norm,
             "gelu": _gelu,
         }
         if spec.dtype == torch.bfloat16 and "avx512_bf16" in _ops.instruction_sets():
@@ -103,7 +117,8 @@ class Cpu(Device):
     def mrope_candidates(self, spec: MropeSpec) -> list[Candidate]:
         return [Candidate("cpp", _mrope, ours=True)]
 
-    def pack_linear(self, linear: nn.Linear, gelu: str | None) -> nn.Module | None:
-        if linear.weight.dtype == torch.bfloat16 and "avx512_bf16" in _ops.instruction_sets():
-            return PackedLinear(linear, gelu, self.row_tile)
+    def pack_linear(self, linear: nn.Linear, activation: str | None) -> nn.Module | None:
+        native = linear.weight.dtype == torch.bfloat16 and "avx512_bf16" in _ops.instruction_sets()
+        if native and activation in _EPILOGUES:
+            return PackedLinear(linear, activation, self.row_tile)
         return None

@@ -14,7 +14,7 @@ from vllm_ascend_vit import __version__
 from vllm_ascend_vit.encoding.batches import batched, read_ahead
 from vllm_ascend_vit.encoding.file import Writer
 from vllm_ascend_vit.hosts.transformers import VisionTower
-from vllm_ascend_vit.hosts.transformers.checkpoint import load_visual
+from vllm_ascend_vit.hosts.transformers.checkpoint import load_tower
 from vllm_ascend_vit.hosts.transformers.processors import Processors
 from vllm_ascend_vit.media import Media, check_media, load_media, load_processors
 from vllm_ascend_vit.ranks import Rank
@@ -74,7 +74,7 @@ def _patches(file: _File) -> int:
 
 
 def _load_tower(rank: Rank, model: str, dtype: torch.dtype) -> VisionTower:
-    visual = load_visual(model, dtype, rank.device)
+    visual = load_tower(model, dtype, rank.device)
     if rank.count > 1:  # machines may keep the model under different names, or different models under one
         weights = (weight.cpu().view(torch.uint8).numpy() for weight in visual.parameters())
         _agree(rank, {"the checksum of the weights": _checksum(weights)})

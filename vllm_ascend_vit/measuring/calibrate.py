@@ -25,7 +25,7 @@ _LEAST_GAIN = 0.03
 def calibrate(rank: Rank, shape: TowerShape, dtype: torch.dtype) -> DeviceProfile:
     kind, inputs = device_for(rank.device), trials.Inputs(rank.device)
     spec = TowerSpec(dtype, shape.heads, shape.head_size)
-    kernels = TowerKernels.choose(spec, rank.device, rank.group)
+    kernels = TowerKernels.choose(shape, dtype, rank.device, rank.group)
     rows, width = max(_ROWS, kind.timing_rows), shape.width
 
     tile = min(rows, kind.row_tile or rows)
@@ -33,14 +33,15 @@ def calibrate(rank: Rank, shape: TowerShape, dtype: torch.dtype) -> DeviceProfil
     layers = [[inputs.normal(*size, dtype=dtype) for size in ((tile, n), (m, n), (m,))] for m, n in sizes]
     linear_seconds = median_seconds(rank, lambda: [F.linear(*layer) for layer in layers])
 
-    attend = trials.attention(kernels.attention, spec, rows, inputs)[0]
+    attend = trials.attention(kernels["attention"], spec, rows, inputs)[0]
     attention_seconds = median_seconds(rank, attend)
 
     # The passes between the matmuls, through the kernels that will make them, and the values that each moves a column.
-    passes = {"add_layer_norm": (2, 4), "rotary_pack": (1, 6), "gelu": (shape.mlp_size / width, 2)}
+    passes = {shape.norm_op: (2, 4), "rotary_pack": (1, 6), "gelu": (shape.mlp_size / width, 2)}
     pass_seconds = pass_values = 0.0
-    for op, (times, values) in passes.items():
-        call = getattr(trials, op)(getattr(kernels, op), spec, rows, inputs)[0]
+    for op in [op for op in kernels if op in passes]:
+        times, values = passes[op]
+        call = getattr(trials, op)(kernels[op], spec, rows, inputs)[0]
         pass_seconds += times * median_seconds(rank, call, repeats=4)
         pass_values += times * values * rows * width
 

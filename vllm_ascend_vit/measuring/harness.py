@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from math import prod
 from statistics import median
 from typing import Any
 
@@ -12,17 +11,17 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_vit.devices import device_for
-from vllm_ascend_vit.hosts.transformers.random_tower import random_visual
+from vllm_ascend_vit.hosts.transformers.random_tower import random_tower
 from vllm_ascend_vit.measuring.clock import timed
 from vllm_ascend_vit.measuring.contenders import Contender
 from vllm_ascend_vit.planning.plan import Grid
-from vllm_ascend_vit.planning.shape import TowerShape
+from vllm_ascend_vit.planning.shape import AudioShape, TowerShape
 from vllm_ascend_vit.ranks import Rank, RankPool
 
 # Two right towers differ by the rounding of each. A wrong one differs by tens of percent.
 AGREEMENT = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
-_WARM_UP = [(1, 8, 8)]
+
 
 
 @dataclass(frozen=True)
@@ -107,15 +106,15 @@ _kept: dict[str, Any] = {}
 
 
 def _build(rank: Rank, contender: Contender, shape: TowerShape, dtype: torch.dtype) -> None:
-    _kept["encode"] = contender.build(rank, random_visual(shape, dtype, rank.device))
-    _first_turn(rank, _WARM_UP, shape, dtype)
+    _kept["encode"] = contender.build(rank, random_tower(shape, dtype, rank.device))
+    _first_turn(rank, [(200, 200) if isinstance(shape, AudioShape) else (1, 8, 8)], shape, dtype)
 
 
 @torch.no_grad()
 def _first_turn(rank: Rank, grids: Sequence[Grid], shape: TowerShape, dtype: torch.dtype) -> tuple[Tensor | None, int]:
-    pixels = torch.rand(sum(map(prod, grids)), shape.patch_values, generator=torch.Generator().manual_seed(0))
-    _kept["turn"] = partial(_kept["encode"], pixels.mul_(2).sub_(1).to(rank.device, dtype), grids)
-    del pixels
+    values = torch.rand(shape.input_size(grids), generator=torch.Generator().manual_seed(0))
+    _kept["turn"] = partial(_kept["encode"], values.mul_(2).sub_(1).to(rank.device, dtype), grids)
+    del values
     peak_bytes = device_for(rank.device).watch_memory()
     output = _kept["turn"]()
     peak = peak_bytes()

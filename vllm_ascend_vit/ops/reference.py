@@ -84,6 +84,12 @@ def add_layer_norm(residual: Tensor, delta: Tensor, weight: Tensor, bias: Tensor
     return F.layer_norm(residual, weight.shape, weight, bias, eps), residual
 
 
+def add_rms_norm(residual: Tensor, delta: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """`add_layer_norm` with RMSNorm."""
+    residual = residual.add_(delta)
+    return F.rms_norm(residual.float(), weight.shape, weight.float(), eps).to(residual.dtype), residual
+
+
 def gelu(x: Tensor) -> Tensor:
     """The tanh form. The result may overwrite `x`."""
     return torch.ops.aten.gelu_(x, approximate="tanh")

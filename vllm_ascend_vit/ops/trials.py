@@ -1,6 +1,7 @@
 """The inputs on which the self-check tries a candidate: strided, ragged, and different on every axis."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -70,11 +71,15 @@ def rotary_pack(candidate: Candidate, spec: TowerSpec, rows: int, inputs: Inputs
     return [call(planar), call(padded), call(windows)]
 
 
-def add_layer_norm(candidate: Candidate, spec: TowerSpec, rows: int, inputs: Inputs) -> list[Call]:
+def _add_norm(candidate: Candidate, spec: TowerSpec, rows: int, inputs: Inputs, parameters: int) -> list[Call]:
     width = spec.heads * spec.head_size
     residual, delta = (inputs.normal(rows, width, dtype=spec.dtype, mean=0.5) for _ in range(2))
-    weight, bias = (inputs.normal(width, dtype=spec.dtype) for _ in range(2))
-    return [lambda: list(candidate.run(residual, delta, weight, bias, 1e-6))]
+    weights = [inputs.normal(width, dtype=spec.dtype) for _ in range(parameters)]
+    return [lambda: list(candidate.run(residual, delta, *weights, 1e-6))]
+
+
+add_layer_norm = partial(_add_norm, parameters=2)
+add_rms_norm = partial(_add_norm, parameters=1)
 
 
 def gelu(candidate: Candidate, spec: TowerSpec, rows: int, inputs: Inputs) -> list[Call]:

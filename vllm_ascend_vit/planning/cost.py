@@ -23,15 +23,19 @@ class CostModel:
         self.linear_seconds = 2 * shape.weights_per_patch / profile.linear_flops
         # Values read and written outside the matmuls: two fused add-and-norms; then the rotary and GELU.
         self.norm_seconds = shape.depth * 8 * shape.width * self._memory_seconds
-        self.inner_pass_seconds = shape.depth * (6 * shape.width + 2 * shape.mlp_size) * self._memory_seconds
-        self.patch_seconds = self.linear_seconds + self.norm_seconds + self.inner_pass_seconds
-        self.pair_seconds = shape.depth * 4 * shape.width / profile.attention_flops
+        inner_values = 6 * shape.width + shape.mlp_matrices * shape.mlp_size
+        self.inner_pass_seconds = shape.depth * inner_values * self._memory_seconds
+        block_pair_seconds = 4 * shape.width / profile.attention_flops
+        self.pair_seconds = shape.full_blocks * block_pair_seconds
+        self.window_seconds = len(shape.window_blocks) * shape.window_side**2 * block_pair_seconds
+        self.patch_seconds = self.linear_seconds + self.norm_seconds + self.inner_pass_seconds + self.window_seconds
 
         # However few its patches, a pass reads every weight.
         self.weight_seconds = shape.weights * self._memory_seconds
 
         # Q, K and V go out and the attention output comes back.
-        self._bytes_to_a_peer = shape.depth * 4 * window_heads(shape.heads, ranks) * shape.head_size * item_size
+        row_bytes = window_heads(shape.heads, ranks) * shape.head_size * item_size
+        self._bytes_to_a_peer = shape.full_blocks * 4 * row_bytes
         self._more_attention_calls = min(2, ranks // gcd(shape.heads, ranks) - 1)
 
     def frame_seconds(self, patches: int) -> float:
@@ -52,13 +56,12 @@ class CostModel:
             seconds += pairs * self.pair_seconds / self.ranks + self._exchange_seconds(shards)
             # Two collectives and the unpacking; whole frames beside them have their own rotary and attention.
             launches = 3 + self._more_attention_calls + 2 * any(whole_seconds)
-        return self.with_launches(seconds, launches)
+        return self.with_launches(seconds, self.shape.full_blocks * launches)
 
-    def with_launches(self, device_seconds: float, more_per_block: int) -> float:
+    def with_launches(self, device_seconds: float, more_launches: int) -> float:
         """The host queues kernels while the device works, so the slower of the two sets the time."""
-        return max(
-            device_seconds, self.shape.depth * (_LAUNCHES_PER_BLOCK + more_per_block) * self.profile.launch_seconds
-        )
+        launches = self.shape.depth * _LAUNCHES_PER_BLOCK + more_launches
+        return max(device_seconds, launches * self.profile.launch_seconds)
 
     def _exchange_seconds(self, shards: Sequence[int]) -> float:
         # Each shard goes to every peer, so the largest shard sends most and the smallest receives most.
@@ -66,7 +69,7 @@ class CostModel:
         most_rows = max(largest * (self.ranks - 1), sum(shards) - min(shards))
         unpacking = 2 * largest * self.shape.width * self._memory_seconds
         per_block = 2 * self.profile.collective_seconds + unpacking
-        return self.shape.depth * per_block + most_rows * self._bytes_to_a_peer / self.link_rate
+        return self.shape.full_blocks * per_block + most_rows * self._bytes_to_a_peer / self.link_rate
 
     def exchange_bytes(self, shared_patches: int) -> int:
         """Sent between ranks in the blocks, by all ranks together."""

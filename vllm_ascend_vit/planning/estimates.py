@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from vllm_ascend_vit.planning.cost import CostModel
 from vllm_ascend_vit.planning.plan import Grid, Plan
+from vllm_ascend_vit.planning.shape import AudioShape
 
 
 class Estimate(NamedTuple):
@@ -21,8 +22,10 @@ def plan_estimate(plan: Plan, cost: CostModel) -> Estimate:
     return Estimate(sum(one.seconds for one in plan), sent)
 
 
-def data_mode_estimate(grids: Sequence[Grid], cost: CostModel) -> Estimate:
-    """vLLM gives each image or video, largest first, to the rank with the fewest patches."""
+def data_mode_estimate(grids: Sequence[Grid], cost: CostModel) -> Estimate | None:
+    """vLLM gives each image or video, largest first, to the rank with the fewest patches. None for sound."""
+    if isinstance(cost.shape, AudioShape):
+        return None
     patches, seconds = [0] * cost.ranks, [0.0] * cost.ranks
     for frames, height, width in sorted(grids, key=lambda grid: grid[0] * grid[1] * grid[2], reverse=True):
         rank = patches.index(min(patches))
@@ -32,17 +35,17 @@ def data_mode_estimate(grids: Sequence[Grid], cost: CostModel) -> Estimate:
 
 
 def weights_mode_estimate(grids: Sequence[Grid], cost: CostModel) -> Estimate | None:
-    """vLLM splits every matmul and all-reduces twice a block and once a merger. None where heads don't divide."""
+    """vLLM splits the blocks and mergers, and all-reduces twice a block and once a merger. None for uneven heads."""
     shape, ranks = cost.shape, cost.ranks
     if shape.heads % ranks:
         return None
-    patches = sum(frames * height * width for frames, height, width in grids)
-    pairs = sum(frames * (height * width) ** 2 for frames, height, width in grids)
-    reduced = 2 * shape.depth * patches * shape.width + patches // shape.merge_unit * shape.embedding_size
+    sizes = [frame.patches for frame in shape.frames(grids)]
+    patches, pairs = sum(sizes), sum(size**2 for size in sizes)
+    mergers = 0 if isinstance(shape, AudioShape) else 1 + len(shape.deepstack)  # the audio one is replicated
+    reduced = 2 * shape.depth * patches * shape.width + patches // shape.merge_unit * mergers * shape.out_size
     sent = 2 * (ranks - 1) * reduced * cost.item_size
-    collectives = (2 * shape.depth + 1 + len(shape.deepstack)) * (ranks > 1)
-    split = max(
-        patches * (cost.linear_seconds + cost.inner_pass_seconds) + pairs * cost.pair_seconds, cost.weight_seconds
-    )
-    repeated = patches * cost.norm_seconds + collectives * cost.profile.collective_seconds
-    return Estimate(cost.with_launches((split + sent / cost.link_rate) / ranks + repeated, 2 * (ranks > 1)), sent)
+    collectives = (2 * shape.depth + mergers) * (ranks > 1)
+    on_every_rank = cost.norm_seconds + 2 * shape.embed_weights_per_patch / cost.profile.linear_flops
+    split = max(patches * (cost.patch_seconds - on_every_rank) + pairs * cost.pair_seconds, cost.weight_seconds)
+    repeated = patches * on_every_rank + collectives * cost.profile.collective_seconds
+    return Estimate(cost.with_launches((split + sent / cost.link_rate) / ranks + repeated, collectives), sent)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 Grid = Sequence[int]
-"""Frames, height and width of one image or video, in patches."""
+"""The size of one image, video or recording, in the terms of its tower's shape."""
 
 
 class Frame(NamedTuple):
     first: int
-    """The row of `pixel_values` at which the frame starts."""
+    """How many of the batch's patches come before it."""
     patches: int
     height: int
     width: int
@@ -57,31 +57,14 @@ def rank_share(plan: Plan, rank: int) -> tuple[int, int]:
 
 def cut(frames: Iterable[Frame], start: int, stop: int) -> list[Span]:
     """Rows `start` to `stop` of frames laid end to end."""
-    spans = []
-    for frame in frames:
-        if max(start, 0) < min(stop, frame.patches):
-            spans.append(Span(frame, max(start, 0), min(stop, frame.patches)))
-        start, stop = start - frame.patches, stop - frame.patches
-    return spans
+    return cut_spans((Span(frame, 0, frame.patches) for frame in frames), start, stop)
 
 
-def check_grids(grids: Sequence[Grid], merge_size: int) -> None:
-    for index, grid in enumerate(grids):
-        if len(grid) != 3 or min(grid) < 1:
-            raise ValueError(f"grid_thw[{index}] is {list(grid)}, but must be three positive numbers")
-        _, height, width = grid
-        if height % merge_size or width % merge_size:
-            raise ValueError(
-                f"grid_thw[{index}] is {list(grid)}, but its height and width must be multiples of {merge_size}"
-            )
-
-
-def frames_of(grids: Sequence[Grid], merge_size: int) -> list[Frame]:
-    check_grids(grids, merge_size)
-    frames, first = [], 0
-    for count, height, width in grids:
-        patches = height * width
-        for _ in range(count):
-            frames.append(Frame(first, patches, height, width))
-            first += patches
-    return frames
+def cut_spans(spans: Iterable[Span], start: int, stop: int) -> list[Span]:
+    """Rows `start` to `stop` of spans laid end to end."""
+    inside = []
+    for frame, first, last in spans:
+        if max(start, 0) < min(stop, last - first):
+            inside.append(Span(frame, first + max(start, 0), min(first + stop, last)))
+        start, stop = start - (last - first), stop - (last - first)
+    return inside

@@ -8,7 +8,8 @@ from operator import add, attrgetter
 from typing import NamedTuple
 
 from vllm_ascend_vit.planning.cost import CostModel
-from vllm_ascend_vit.planning.plan import Frame, Grid, Pass, Plan, frames_of
+from vllm_ascend_vit.planning.plan import Frame, Grid, Pass, Plan
+from vllm_ascend_vit.planning.windows import snap
 from vllm_ascend_vit.settings import Mode
 
 
@@ -27,11 +28,12 @@ _MIXED_TRIES = 2
 
 
 def plan_batch(grids: Sequence[Grid], cost: CostModel, patch_budget: int, mode: Mode = "auto") -> Plan:
+    cost.shape.check(grids)
     # Frames of like size share a pass, where they balance best.
-    frames = sorted(frames_of(grids, cost.shape.merge_size), key=attrgetter("patches"), reverse=True)
+    frames = sorted(cost.shape.frames(grids), key=attrgetter("patches"), reverse=True)
     passes = []
     for batch in _batches(frames, cost.ranks, patch_budget):
-        choice = _choose([frame.patches for frame in batch], cost, patch_budget, mode)
+        choice = _choose(batch, cost, patch_budget, mode)
         owned: list[list[Frame]] = [[] for _ in range(cost.ranks + 1)]
         for frame, owner in zip(batch, choice.owners, strict=True):
             owned[owner].append(frame)
@@ -45,7 +47,7 @@ def patch_limit(patches: int, cost: CostModel, patch_budget: int, mode: Mode) ->
     if mode == "whole":
         return patches
     unit = cost.shape.merge_unit
-    even_share = -(-patches // (unit * cost.ranks)) * unit
+    even_share = -(-patches // (unit * cost.ranks)) * unit + cost.shape.window_side**2
     return min(patches, max(2 * patch_budget, even_share))
 
 
@@ -62,21 +64,22 @@ def _batches(frames: list[Frame], ranks: int, patch_budget: int) -> Iterator[lis
         yield frames[start:]
 
 
-def _choose(sizes: list[int], cost: CostModel, patch_budget: int, mode: Mode) -> _Choice:
-    """The fastest way to run frames of these sizes, largest first. A tie goes to whole."""
+def _choose(frames: list[Frame], cost: CostModel, patch_budget: int, mode: Mode) -> _Choice:
+    """The fastest way to run these frames, which come largest first. A tie goes to whole."""
+    sizes = [frame.patches for frame in frames]
     seconds = list(map(cost.frame_seconds, sizes))
     if mode == "whole" or cost.ranks == 1:
-        return _fill(sizes, seconds, cost, room=inf)
-    all_shared = _fill(sizes, seconds, cost, room=0)
+        return _fill(frames, seconds, cost, room=inf)
+    all_shared = _fill(frames, seconds, cost, room=0)
     if mode == "shared":
         return all_shared
-    choices = [_fill(sizes, seconds, cost, room=inf)]
+    choices = [_fill(frames, seconds, cost, room=inf)]
 
     # Between the extremes, frames stay whole up to an even share of the time. The attention of those that don't fit
     # lands on every rank; where that leaves too little room, try again with less.
     room = even_share = sum(seconds) / cost.ranks
     while len(choices) <= _MIXED_TRIES and seconds[-1] <= room:
-        mixed = _fill(sizes, seconds, cost, room)
+        mixed = _fill(frames, seconds, cost, room)
         choices.append(mixed)
         room = even_share - mixed.shared_pairs * cost.pair_seconds / cost.ranks
         if mixed.most_whole_seconds <= room:
@@ -86,13 +89,13 @@ def _choose(sizes: list[int], cost: CostModel, patch_budget: int, mode: Mode) ->
     return min((c for c in (*choices, all_shared) if c.most_patches <= limit), key=attrgetter("seconds"))
 
 
-def _fill(sizes: list[int], seconds: list[float], cost: CostModel, room: float) -> _Choice:
+def _fill(frames: list[Frame], seconds: list[float], cost: CostModel, room: float) -> _Choice:
     """Give each frame to the least busy rank if that keeps it within `room` seconds, and share the others."""
     room *= 1 + 1e-9  # frames that fill it exactly must fit, whatever the rounding
     least_busy = [(0.0, rank) for rank in range(cost.ranks)]
     loads, patches = [0.0] * cost.ranks, [0] * cost.ranks
     owners, shared_patches, shared_pairs = [], 0, 0
-    for size, frame_seconds in zip(sizes, seconds, strict=True):
+    for (_, size, _, _), frame_seconds in zip(frames, seconds, strict=True):
         load, owner = least_busy[0]
         load += frame_seconds
         if load <= room:
@@ -105,6 +108,9 @@ def _fill(sizes: list[int], seconds: list[float], cost: CostModel, room: float) 
             shared_pairs += size * size
             owners.append(_SHARED)
     shards = _level(loads, shared_patches, cost)
+    if cost.shape.window_blocks:
+        shared = (frame for frame, owner in zip(frames, owners, strict=True) if owner == _SHARED)
+        shards = snap(shards, shared, cost.shape.window_side)
     most_patches = max(map(add, patches, shards))
     total = cost.pass_seconds(loads, shards, shared_pairs, most_patches)
     return _Choice(total, most_patches, max(loads), shared_pairs, owners, shards)

@@ -112,18 +112,19 @@ class PassAttention:
 
     def __init__(
         self,
-        plan: Pass,
         shape: TowerShape,
         group: ProcessGroup | None,
         kernels: TowerKernels,
         overlap: bool,
         like: Tensor,
+        plan: Pass,
     ) -> None:
         rank, _ = rank_and_size(group)
-        self._shard, self._overlap, self._pack = plan.shards[rank], overlap, kernels.rotary_pack.run
+        self._shard, self._overlap, self._pack = plan.shards[rank], overlap, kernels["rotary_pack"].run
+        attention = kernels["attention"]
         self._out = like.new_empty(plan.patches(rank), shape.heads, shape.head_size)
-        self._whole = _WholeFrames(plan.whole[rank], kernels.attention, self._out[self._shard :])
-        self._shared = _SharedFrames(plan, group, kernels.attention, self._out[: self._shard]) if plan.shared else None
+        self._whole = _WholeFrames(plan.whole[rank], attention, self._out[self._shard :])
+        self._shared = _SharedFrames(plan, group, attention, self._out[: self._shard]) if plan.shared else None
 
     def put(self, rows: slice, qkv: Tensor, cos_sin: Tensor) -> None:
         qkv = qkv.unflatten(1, (3, *self._out.shape[1:]))

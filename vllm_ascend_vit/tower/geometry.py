@@ -9,7 +9,8 @@ from cachetools import LRUCache, cached
 from torch import Tensor
 
 from vllm_ascend_vit.planning.plan import Span
-from vllm_ascend_vit.planning.shape import TowerShape
+from vllm_ascend_vit.planning.shape import VisionShape
+from vllm_ascend_vit.tower.rows import window_order
 
 CACHE_BYTES = 64 << 20
 
@@ -37,21 +38,23 @@ class Geometry(NamedTuple):
         return total.to(patches.dtype)
 
 
-def geometry_of(spans: Sequence[Span], shape: TowerShape, device: torch.device) -> Geometry:
-    frames = [_frame_geometry(span.frame.height, span.frame.width, shape) for span in spans]
+def geometry_of(spans: Sequence[Span], shape: VisionShape, table_side: int, device: torch.device) -> Geometry:
+    frames = [_frame_geometry(span.frame.height, span.frame.width, shape, table_side) for span in spans]
     parts = [frame.rows(slice(span.start, span.stop)) for frame, span in zip(frames, spans, strict=True)]
     return Geometry(*(torch.cat(tables).to(device, non_blocking=True) for tables in zip(*parts, strict=True)))
 
 
 @cached(LRUCache(CACHE_BYTES, getsizeof=Geometry.nbytes), lock=Lock())
-def _frame_geometry(height: int, width: int, shape: TowerShape) -> Geometry:
+def _frame_geometry(height: int, width: int, shape: VisionShape, side: int) -> Geometry:
     """Kept on the host, outside the memory that vLLM profiles and puts to sleep."""
-    merge, side = shape.merge_size, shape.position_side
+    merge = shape.merge_size
     with torch.device("cpu"):
         # Patches come one merge unit after another, and row by row inside each.
         order = (
             torch.arange(height * width).view(height // merge, merge, width // merge, merge).transpose(1, 2).flatten()
         )
+        if shape.window_side:
+            order = order[window_order(height, width, merge, shape.window_side)]
         y, x = order // width, order % width
 
         half = shape.head_size // 2

@@ -3,17 +3,30 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
+
+from vllm_ascend_vit.planning.plan import Grid, Span
 
 Layer = Callable[[Tensor], Tensor]
 
+Embed = Callable[[Tensor, Sequence[Grid], Sequence[Span]], tuple[Tensor, Tensor]]
+"""From the whole input, on any device, and its grids to some spans' patches and their `cos_sin`."""
+
+
+class Norm(NamedTuple):
+    alone: Layer
+    of_sum: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+    """The norm of a residual plus a delta, and that sum."""
+
 
 class Block(NamedTuple):
-    norm1: nn.LayerNorm
+    norm1: Norm
     qkv: Layer
     proj: Layer
-    norm2: nn.LayerNorm
+    norm2: Norm
     mlp: Layer
+    saturates: bool = False
+    """Whether the host clamps what overflows float16 in this block's result."""
 
 
 class Tap(NamedTuple):
@@ -25,9 +38,7 @@ class Tap(NamedTuple):
 
 
 class Parts(NamedTuple):
-    embed: Layer
-    """From rows of `pixel_values`, already on the device, to patches."""
-    position_table: Tensor
+    embed: Embed
     blocks: Sequence[Block]
     taps: Sequence[Tap]
     """In the order of the result's columns."""

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from math import prod
 
 import torch
 from torch import Tensor
@@ -10,10 +9,9 @@ from torch.distributed import ProcessGroup
 
 from vllm_ascend_vit.collectives import all_to_all_3d, rank_and_size
 from vllm_ascend_vit.devices import device_for
-from vllm_ascend_vit.devices.base import TowerSpec
 from vllm_ascend_vit.ops.kernels import TowerKernels
 from vllm_ascend_vit.planning.cost import CostModel
-from vllm_ascend_vit.planning.plan import Grid, Plan, check_grids, rank_share
+from vllm_ascend_vit.planning.plan import Grid, Plan, rank_share
 from vllm_ascend_vit.planning.planner import patch_limit, plan_batch
 from vllm_ascend_vit.planning.profile import load_profile
 from vllm_ascend_vit.planning.shape import TowerShape
@@ -52,12 +50,11 @@ class Runner:
                 "kernels": self.settings.kernels,
             }
             require_agreement(facts, self._host_group, device)
-            spec = TowerSpec(dtype, self.shape.heads, self.shape.head_size)
-            kernels = TowerKernels.choose(spec, device, self._host_group)
+            kernels = TowerKernels.choose(self.shape, dtype, device, self._host_group)
             # A collective library allocates its buffers on first use, and vLLM's memory profile must see them.
             all_to_all_3d(torch.zeros(1, self.ranks, 1, dtype=dtype, device=device), True, self._group)
             cost = CostModel(self.shape, profile, self.ranks, dtype.itemsize)
-            self._setups[device, dtype] = Setup(cost, kernels, self._group)
+            self._setups[device, dtype] = Setup(device, dtype, cost, kernels, self._group)
         return self._setups[device, dtype]
 
     def plan(self, setup: Setup, grids: Sequence[Grid]) -> Plan:
@@ -68,28 +65,28 @@ class Runner:
         return peak_bytes(setup, patch_limit(batch_patches, setup.cost, self.settings.patch_budget, self.settings.plan))
 
     @torch.no_grad()
-    def __call__(self, setup: Setup, parts: Parts, pixels: Tensor, grid_thw: Grids) -> Tensor:
+    def __call__(self, setup: Setup, parts: Parts, values: Tensor, given_grids: Grids) -> Tensor:
         """[patches / merge unit, all taps' columns], in input order, on every rank."""
-        table, budget, mode = parts.position_table, self.settings.patch_budget, self.settings.plan
-        given = torch.as_tensor(grid_thw, device="cpu")
-        grids = given.tolist()
-        facts = {"grid_thw": grids, "pixel_values' shape": list(pixels.shape), "plan": mode, "patch budget": budget}
-        require_agreement(facts, self._host_group, table.device)
+        shape, budget, mode = self.shape, self.settings.patch_budget, self.settings.plan
+        given = torch.as_tensor(given_grids, device="cpu")
+        grids, size = given.tolist(), list(values.shape)
+        facts = {shape.grids_name: grids, f"{shape.input_name}' shape": size, "plan": mode, "patch budget": budget}
+        require_agreement(facts, self._host_group, setup.device)
 
         if grids and (given.ndim != 2 or given.is_floating_point()):
-            raise ValueError(f"grid_thw must be integers of shape [items, 3]; got {given.dtype} {list(given.shape)}")
-        check_grids(grids, self.shape.merge_size)
-        expected = [sum(map(prod, grids)), self.shape.patch_values]
-        if list(pixels.shape) != expected:
-            raise ValueError(f"pixel_values has shape {list(pixels.shape)}, but grid_thw describes {expected}")
-        plan = self.plan(setup, grids)
+            raise ValueError(f"{shape.grids_name} must be {shape.grids_form}; got {given.dtype} {list(given.shape)}")
+        shape.check(grids)
+        if size != (expected := shape.input_size(grids)):
+            raise ValueError(f"{shape.input_name} has shape {size}, but {shape.grids_name} describes {expected}")
+        plan, patches = self.plan(setup, grids), sum(map(shape.patches, grids))
         if self.settings.log_plans:
-            self._log(plan, len(pixels))
+            self._log(plan, patches)
 
-        result = table.new_empty(len(pixels) // self.shape.merge_unit, sum(tap.size for tap in parts.taps))
-        with torch.autocast(table.device.type, enabled=False):
+        columns = sum(tap.size for tap in parts.taps)
+        result = torch.empty(patches // shape.merge_unit, columns, device=setup.device, dtype=setup.dtype)
+        with torch.autocast(setup.device.type, enabled=False):
             for one in plan:
-                run_pass(setup, parts, one, pixels, result)
+                run_pass(setup, parts, one, values, grids, result)
         return result
 
     def _log(self, plan: Plan, patches: int) -> None:

@@ -3,33 +3,31 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from vllm_ascend_vit.devices import device_for
-from vllm_ascend_vit.planning.plan import Span
-from vllm_ascend_vit.planning.shape import TowerShape
-from vllm_ascend_vit.tower.geometry import geometry_of
-from vllm_ascend_vit.tower.parts import Parts
+from vllm_ascend_vit.planning.plan import Span, cut_spans
+from vllm_ascend_vit.tower.parts import Norm
+
+_FLOAT16_LIMIT = torch.finfo(torch.float16).max - 1000  # the hosts' own
 
 
 @dataclass
 class Tile:
     rows: slice
     tokens: slice
-    cos_sin: Tensor
     _residual: Tensor
+    cos_sin: Tensor
     _pending: Tensor | None = None
 
     def add(self, delta: Tensor) -> None:
         """Add to the residual. The sum is put off, so that the next norm makes it in the same pass."""
         self._pending = delta
 
-    def normed(self, norm: nn.LayerNorm, add_layer_norm: Callable[..., tuple[Tensor, Tensor]]) -> Tensor:
+    def normed(self, norm: Norm) -> Tensor:
         if self._pending is None:
-            return norm(self._residual)
-        normed, self._residual = add_layer_norm(self._residual, self._pending, norm.weight, norm.bias, norm.eps)
+            return norm.alone(self._residual)
+        normed, self._residual = norm.of_sum(self._residual, self._pending)
         self._pending = None
         return normed
 
@@ -39,27 +37,23 @@ class Tile:
             self._pending = None
         return self._residual
 
-
-def batch_rows(spans: Sequence[Span], device: torch.device, unit: int = 1) -> Tensor:
-    """The spans' rows of `pixel_values`; with the merge unit as `unit`, their rows of the result."""
-    rows = [np.arange((s.frame.first + s.start) // unit, (s.frame.first + s.stop) // unit) for s in spans]
-    return torch.from_numpy(np.concatenate(rows)).to(device, non_blocking=True)
+    def saturate(self) -> None:
+        if self._residual.dtype == torch.float16:
+            self.patches().clamp_(-_FLOAT16_LIMIT, _FLOAT16_LIMIT)
 
 
-def embed(parts: Parts, shape: TowerShape, pixels: Tensor, spans: Sequence[Span]) -> list[Tile]:
-    """Embed these patches only. An idle rank gets no tiles, and so launches nothing."""
+def make_tiles(
+    embed: Callable[[Sequence[Span]], tuple[Tensor, Tensor]], spans: Sequence[Span], unit: int, most_rows: int | None
+) -> list[Tile]:
+    """Embed these patches only, in tiles of whole tokens. An idle rank gets no tiles, and so launches nothing."""
     if not spans:
         return []
-    device, unit = parts.position_table.device, shape.merge_unit
-    source, geometry = batch_rows(spans, pixels.device), geometry_of(spans, shape, device)
-    tokens = len(source) // unit
-    count = -(-len(source) // (device_for(device).row_tile or len(source)))
+    patches = sum(span.stop - span.start for span in spans)
+    tokens, count = patches // unit, -(-patches // (most_rows or patches))
     step = -(-tokens // count)
     tiles = []
     for start in range(0, tokens, step):
         stop = min(start + step, tokens)
         rows = slice(start * unit, stop * unit)
-        place = geometry.rows(rows)
-        patches = parts.embed(pixels.index_select(0, source[rows]).to(device, non_blocking=True))
-        tiles.append(Tile(rows, slice(start, stop), place.cos_sin, place.add_positions(patches, parts.position_table)))
+        tiles.append(Tile(rows, slice(start, stop), *embed(cut_spans(spans, rows.start, rows.stop))))
     return tiles

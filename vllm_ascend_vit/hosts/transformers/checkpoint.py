@@ -1,62 +1,47 @@
-"""Read the vision part of a Qwen3-VL checkpoint, from a folder or the hub."""
+"""Read one tower's weights from a checkpoint, in a folder or on the hub."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, Qwen3VLVisionModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-MODEL_TYPES = ("qwen3_vl", "qwen3_vl_moe")
-_PREFIXES = ("model.visual.", "visual.")
-
-Model = str | PathLike[str]
+from vllm_ascend_vit.hosts.transformers.config import Model, load_config
+from vllm_ascend_vit.hosts.transformers.models import AUDIO, VISION
 
 
-def require_supported(config: Any, name: object) -> None:
-    if config.model_type not in MODEL_TYPES:
-        raise ValueError(f"{name} is a {config.model_type} model; supported are {', '.join(MODEL_TYPES)}")
-
-
-def load_config(model: Model) -> Any:
-    path = Path(model)
-    if (path.is_absolute() or path.exists() or str(model).startswith(".")) and not (path / "config.json").is_file():
-        raise FileNotFoundError(f"{model} is not a checkpoint folder: it has no config.json")
-    config = AutoConfig.from_pretrained(model, trust_remote_code=False)
-    require_supported(config, model)
-    return config
-
-
-def load_visual(model: Model, dtype: torch.dtype, device: torch.device) -> Any:
-    """transformers' vision model. Files that hold none of its weights are neither opened nor downloaded."""
-    visual = empty_visual(load_config(model).vision_config, device)
-    wanted, weights = visual.state_dict(), {}
-    files = {file for key, file in weight_map(model).items() if _vision_name(key)} or {SAFE_WEIGHTS_NAME}
+def load_tower(model: Model, dtype: torch.dtype, device: torch.device, which: str = VISION) -> Any:
+    """transformers' tower. Files that hold none of its weights are neither opened nor downloaded."""
+    config = load_config(model)
+    tower_config = config.tower(which, model)
+    tower = empty_tower(config.kind.load(config.kind.towers[which]), tower_config, device)
+    wanted, weights = tower.state_dict(), {}
+    files = {file for key, file in weight_map(model).items() if _name_in(which, key)} or {SAFE_WEIGHTS_NAME}
     for file in sorted(files):
         with open_weights(model, file) as tensors:
             for key in tensors.keys():  # noqa: SIM118 - not a dict
-                if (name := _vision_name(key)) in wanted:
+                if (name := _name_in(which, key)) in wanted:
                     weights[name] = _checked(key, tensors.get_tensor(key), wanted[name]).to(device, dtype, copy=True)
     if missing := [name for name in wanted if name not in weights]:
-        raise ValueError(f"{model} lacks {len(missing)} of the vision tower's weights, such as visual.{missing[0]}")
-    visual.load_state_dict(weights, assign=True)
-    return visual
+        raise ValueError(f"{model} lacks {len(missing)} of the tower's weights, such as {which}.{missing[0]}")
+    tower.load_state_dict(weights, assign=True)
+    return tower
 
 
-def empty_visual(config: Any, device: torch.device) -> Any:
-    """A vision model for inference, waiting for a state dict to be assigned."""
+def empty_tower(kind: Any, config: Any, device: torch.device) -> Any:
+    """A tower for inference, waiting for a state dict to be assigned."""
     with torch.device("meta"):
-        visual = Qwen3VLVisionModel._from_config(config, attn_implementation="sdpa")
-    # The rotary's frequencies are buffers that no state dict holds.
-    for module in visual.modules():
+        tower = kind._from_config(config, attn_implementation="sdpa")
+    # Rotary frequencies and sinusoids are buffers that no state dict holds.
+    for module in tower.modules():
         if any(buffer.is_meta for buffer in module.buffers(recurse=False)):
-            visual._init_weights(module.to_empty(device=device).float())
-    return visual.requires_grad_(False).eval()
+            tower._init_weights(module.to_empty(device=device).float())
+    return tower.requires_grad_(False).eval()
 
 
 def weight_map(model: Model) -> dict[str, str]:
@@ -77,8 +62,11 @@ def open_weights(model: Model, file: str) -> Iterator[Any]:
         raise ValueError(f"{path} is truncated or not a safetensors file: {error}") from None
 
 
-def _vision_name(key: str) -> str | None:
-    return next((key.removeprefix(prefix) for prefix in _PREFIXES if key.startswith(prefix)), None)
+def _name_in(tower: str, key: str) -> str | None:
+    """A weight's name within the tower, if it is one of the tower's."""
+    key = key.replace("multi_modal_projector.linear_", f"{AUDIO}.proj")  # transformers' layout of Qwen3-ASR
+    match = re.fullmatch(rf"(?:thinker\.)?(?:model\.)?{tower}\.(.+)", key)
+    return match[1] if match else None
 
 
 def _checked(key: str, tensor: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:

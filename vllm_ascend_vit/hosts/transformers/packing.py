@@ -6,30 +6,30 @@ import torch
 from torch import Tensor, nn
 
 from vllm_ascend_vit.devices.base import Device
-from vllm_ascend_vit.tower.qwen3_vl import TANH_GELU
 
 
-def pack(visual: Any, device: Device) -> None:
-    gelu = "tanh" if visual.config.hidden_act == TANH_GELU else None
-    mlps = [(block.mlp, gelu) for block in visual.blocks]
-    mlps += [(merger, "none") for merger in (visual.merger, *visual.deepstack_merger_list)]
-    for mlp, form in mlps:
-        if _replace(mlp, "linear_fc1", form, device) and form:
-            mlp.act_fn = nn.Identity()
-        _replace(mlp, "linear_fc2", None, device)
+def pack(visual: Any, device: Device, dtype: torch.dtype) -> None:
     for block in visual.blocks:
-        _replace(block.attn, "qkv", None, device)
-        _replace(block.attn, "proj", None, device)
+        first = "gate_proj" if hasattr(block.mlp, "gate_proj") else "linear_fc1"
+        _fuse(block.mlp, first, "act_fn", visual.config.hidden_act, device)
+    for merger in (visual.merger, *getattr(visual, "deepstack_merger_list", ())):
+        if hasattr(merger, "mlp"):
+            _fuse(merger.mlp, "0", "1", "gelu", device)
+        else:
+            _fuse(merger, "linear_fc1", "act_fn", "gelu", device)
+    for name, layer in list(visual.named_modules()):
+        if isinstance(layer, nn.Linear):
+            visual.set_submodule(name, device.pack_linear(layer, None) or layer)
     # Summing 16-bit weights would round them, and an accelerator would have to wait for the comparison.
-    if device.synchronous and visual.pos_embed.weight.dtype == torch.float32:
+    if device.synchronous and dtype == torch.float32:
         visual.patch_embed = StillImageEmbed(visual.patch_embed.proj)
 
 
-def _replace(owner: nn.Module, name: str, gelu: str | None, device: Device) -> bool:
-    packed = device.pack_linear(getattr(owner, name), gelu)
-    if packed is not None:
-        setattr(owner, name, packed)
-    return packed is not None
+def _fuse(owner: nn.Module, linear: str, activation: str, function: str, device: Device) -> None:
+    """Move an activation into the matmul before it, where the device can."""
+    if packed := device.pack_linear(getattr(owner, linear), function):
+        setattr(owner, linear, packed)
+        setattr(owner, activation, nn.Identity())
 
 
 class StillImageEmbed(nn.Module):

@@ -10,18 +10,27 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize as resize_frame
+from transformers.models.qwen2_vl.video_processing_qwen2_vl import Qwen2VLVideoProcessor
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoProcessor, smart_resize
 from transformers.video_utils import VideoMetadata
 
-from vllm_ascend_vit.hosts.transformers.checkpoint import Model, load_config
+from vllm_ascend_vit.hosts.transformers.config import Model, load_config
+from vllm_ascend_vit.hosts.transformers.models import VISION
 from vllm_ascend_vit.planning.plan import Grid
+
+_FPS = 2  # what Qwen recommends, for the checkpoints that name no rate
 
 
 class Processors:
     def __init__(self, model: Model) -> None:
-        load_config(model)
+        config = load_config(model)
+        config.tower(VISION, model)
+        self._as_a_whole = config.kind.sizes_video_as_a_whole
         self._image: Any = Qwen2VLImageProcessorPil.from_pretrained(model)
-        self._video: Any = Qwen3VLVideoProcessor.from_pretrained(model)
+        video = Qwen3VLVideoProcessor if self._as_a_whole else Qwen2VLVideoProcessor
+        self._video: Any = video.from_pretrained(model)
+        self._video.fps = self._video.fps or _FPS
 
     def rules(self) -> dict[str, Any]:
         """All that decides the result, for comparing one machine's checkpoint with another's."""
@@ -39,6 +48,8 @@ class Processors:
 
     def sample(self, frames: int, fps: float) -> list[int]:
         """Which frames of a video to take."""
+        if frames == 1:
+            return [0]
         return self._video.sample_frames(VideoMetadata(total_num_frames=frames, fps=fps)).tolist()
 
     def video(self, pictures: Iterable[Image], count: int, size: tuple[int, int]) -> tuple[np.ndarray, Grid]:
@@ -61,5 +72,8 @@ class Processors:
         # Some versions of transformers refuse a side under one token, and others a single frame.
         width, height = (max(side, side * token // min(size)) for side in size)
         budget = video.size["shortest_edge"], video.size["longest_edge"]
-        height, width = smart_resize(max(count, depth), height, width, depth, token, *budget)
+        if self._as_a_whole:
+            height, width = smart_resize(max(count, depth), height, width, depth, token, *budget)
+        else:
+            height, width = resize_frame(height, width, token, *budget)
         return width, height

@@ -1,72 +1,50 @@
-"""transformers' own tower, Q/K norm and rotary on a checkpoint's weights, to compare ours with."""
+"""transformers' own towers, to compare ours with."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.qwen3_vl import modeling_qwen3_vl as modeling
-from transformers.utils import SAFE_WEIGHTS_NAME
 
-from vllm_ascend_vit.hosts.transformers.checkpoint import Model, load_config, open_weights, weight_map
+from vllm_ascend_vit.planning.models import shape_from_config
 from vllm_ascend_vit.planning.plan import Grid
+from vllm_ascend_vit.planning.shape import AudioShape
+from vllm_ascend_vit.tower.families import float_weight
+from vllm_ascend_vit.tower.rows import window_order_of_tokens
 
-_QUERY_NORM = re.compile(r"\.layers\.(\d+)\.self_attn\.q_norm\.weight$")
+
+def stock_embeddings(tower: Any, values: Tensor, grids: Sequence[Grid]) -> Tensor:
+    """In our layout."""
+    shape = shape_from_config(tower.config)
+    weight = float_weight(tower, shape.family)
+    values, sizes = values.to(weight.device, weight.dtype), torch.tensor(grids, device=weight.device)
+    if not isinstance(shape, AudioShape):
+        output = tower(values, grid_thw=sizes)
+        return torch.cat([output.pooler_output, *output.get("deepstack_features", ())], dim=1)
+
+    def within_windows(_: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        return arguments, options | {"attention_mask": tower._prepare_attention_mask(*arguments)}
+
+    with ExitStack() as hooks:
+        # Older transformers has this mask but never applies it, so only its flash attention keeps to the windows.
+        for layer in tower.layers if hasattr(tower, "_prepare_attention_mask") else ():
+            hooks.enter_context(layer.register_forward_pre_hook(within_windows, with_kwargs=True))
+        return tower(values, feature_lens=sizes[:, 0]).last_hidden_state
 
 
-def run_stock(
-    visual: Any, pixel_values: Tensor, grids: list[Grid], read: Callable[[Tensor], Tensor]
+def trace_stock(
+    tower: Any, values: Tensor, grids: Sequence[Grid], read: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
-    """The embeddings in our layout, and what `read` makes of the patches after each block."""
-    table, seen = visual.pos_embed.weight, []
-    hooks = [block.register_forward_hook(lambda _, __, patches: seen.append(read(patches))) for block in visual.blocks]
-    output = visual(pixel_values.to(table.device, table.dtype), grid_thw=torch.tensor(grids, device=table.device))
-    for hook in hooks:
-        hook.remove()
-    return torch.cat([output.pooler_output, *output.deepstack_features], dim=1), seen
+    """The embeddings, and what `read` makes of the patches after each block, one row a token in input order."""
+    shape, seen = shape_from_config(tower.config), []
 
+    def record(_: Any, __: Any, output: Any) -> None:
+        seen.append(read(output[0] if isinstance(output, tuple) else output))
 
-class StockRotary:
-    """The language model's Q/K norm and rotary, on the CPU. No other weight of it is read."""
-
-    def __init__(self, model: Model) -> None:
-        self.config = load_config(model).text_config
-        self.norm_weights = _norm_weights(model)
-        self._rotary = modeling.Qwen3VLTextRotaryEmbedding(self.config)
-        self.sections: list[int] = list(self._rotary.mrope_section)
-        self.interleaved: bool = self.config.rope_parameters.get("mrope_interleaved", True)
-
-    def table(self, rows: int) -> Tensor:
-        """The first rows of what vLLM calls cos_sin_cache, in fp32."""
-        cos_and_sin = self._rotary(torch.empty(0, dtype=torch.float32), torch.arange(rows).expand(3, 1, -1))
-        return torch.cat([doubled[0].chunk(2, dim=1)[0] for doubled in cos_and_sin], dim=1)
-
-    def __call__(self, layer: int, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-        """query and key are [tokens, heads, head_size], and their dtype is that of the arithmetic."""
-        normed = []
-        for heads, weight in zip((query, key), self.norm_weights[layer], strict=True):
-            norm = modeling.Qwen3VLTextRMSNorm(len(weight), self.config.rms_norm_eps)
-            norm.load_state_dict({"weight": weight})
-            normed.append(norm.to(heads.dtype)(heads[None]))
-        cos, sin = self._rotary(query, positions.expand(3, -1)[:, None])
-        query, key = modeling.apply_rotary_pos_emb(*normed, cos, sin, unsqueeze_dim=2)
-        return query[0], key[0]
-
-
-def _norm_weights(model: Model) -> dict[int, tuple[Tensor, Tensor]]:
-    """For the layers in one file: the rest would mean downloading the whole language model."""
-    files, weights = weight_map(model), {}
-    together = (file for key, file in files.items() if _QUERY_NORM.search(key) and files.get(_twin(key)) == file)
-    with open_weights(model, min(together, default=SAFE_WEIGHTS_NAME)) as tensors:
-        keys = set(tensors.keys())
-        for key in keys:
-            if (match := _QUERY_NORM.search(key)) and _twin(key) in keys:
-                weights[int(match[1])] = tensors.get_tensor(key), tensors.get_tensor(_twin(key))
-    if not weights:
-        raise ValueError(f"{model} lacks the language model's q_norm and k_norm weights")
-    return dict(sorted(weights.items()))
-
-
-def _twin(query_norm: str) -> str:
-    return query_norm.replace(".q_norm.", ".k_norm.")
+    with ExitStack() as hooks:
+        for block in tower.layers if isinstance(shape, AudioShape) else tower.blocks:
+            hooks.enter_context(block.register_forward_hook(record))
+        embeddings = stock_embeddings(tower, values, grids)
+    in_input_order = window_order_of_tokens(grids, shape, embeddings.device).argsort()
+    return embeddings, [rows[in_input_order] for rows in seen]

@@ -8,24 +8,24 @@ from torch.distributed import ProcessGroup
 
 from vllm_ascend_vit.devices import device_for, find_device
 from vllm_ascend_vit.hosts.transformers.adapter import Adapter
-from vllm_ascend_vit.hosts.transformers.checkpoint import Model, load_visual
+from vllm_ascend_vit.hosts.transformers.checkpoint import load_tower
+from vllm_ascend_vit.hosts.transformers.config import Model
 from vllm_ascend_vit.hosts.transformers.packing import pack
 from vllm_ascend_vit.ops.selfcheck import require_supported_dtype
 from vllm_ascend_vit.tower.runner import Grids
 
 
 class VisionTower:
-    """Qwen3-VL's vision tower over the ranks of a group, for inference. It owns its weights and repacks them."""
+    """A model's vision tower over the ranks of a group, for inference. It owns its weights and repacks them."""
 
     def __init__(self, visual: Any, group: ProcessGroup | None = None) -> None:
         """Takes over `visual`, a transformers vision model, which is of no further use to the caller."""
-        table = visual.pos_embed.weight
-        self.device: torch.device = table.device
-        self.dtype: torch.dtype = table.dtype
         self.adapter = Adapter(visual, group)
         self.shape = self.adapter.runner.shape
-        self.adapter.setup()
-        pack(visual, device_for(self.device))
+        setup = self.adapter.setup()
+        self.device: torch.device = setup.device
+        self.dtype: torch.dtype = setup.dtype
+        pack(visual, device_for(self.device), self.dtype)
 
     @classmethod
     def from_pretrained(
@@ -38,7 +38,7 @@ class VisionTower:
         """Read only the vision weights of a folder or hub checkpoint. All ranks of `group` must call this."""
         require_supported_dtype(dtype)
         find_device(str(device).partition(":")[0])
-        return cls(load_visual(model, dtype, torch.device(device)), group)
+        return cls(load_tower(model, dtype, torch.device(device)), group)
 
     def __call__(self, pixel_values: Tensor, grid_thw: Grids) -> Tensor:
         """[patches / 4, out_hidden * (1 + deepstack levels)]. Every rank gives and gets the whole batch."""

@@ -7,6 +7,9 @@ from vllm.model_executor.models.utils import maybe_prefix
 from vllm.model_executor.offloader import get_offloader
 
 from vllm_ascend_vit.devices import DEVICES
+from vllm_ascend_vit.hosts.vllm.tower import thinker_config
+from vllm_ascend_vit.planning.models import shape_from_config
+from vllm_ascend_vit.planning.shape import TowerShape
 
 PER_RANK_FORMATS = ("sharded_state", "runai_streamer_sharded", "tensorizer")
 
@@ -44,14 +47,21 @@ def _offloads_around_forward() -> bool:
 
 def _row_layer_quantised_by_vllm_ascend(vllm_config: VllmConfig, prefix: str) -> str | None:
     """Its methods ask the TP group, not the layer, for the rank: W8A8 would lose its bias on all ranks but one."""
-    quant_config, vision = vllm_config.quant_config, vllm_config.model_config.hf_config.vision_config
-    if not type(quant_config).__module__.startswith("vllm_ascend."):
-        return None
-    names = [f"blocks.{index}.{name}" for index in range(vision.depth) for name in ("attn.proj", "mlp.linear_fc2")]
-    names += [f"deepstack_merger_list.{index}.linear_fc2" for index in range(len(vision.deepstack_visual_indexes))]
+    quant_config, vision = vllm_config.quant_config, getattr(thinker_config(vllm_config), "vision_config", None)
+    if vision is None or not type(quant_config).__module__.startswith("vllm_ascend."):
+        return None  # vLLM never quantises an audio encoder
     probe = ReplicatedLinear(1, 1)
-    for name in (*names, "merger.linear_fc2"):
+    for name in _row_layers(shape_from_config(vision), omni=hasattr(thinker_config(vllm_config), "audio_config")):
         layer = maybe_prefix(prefix, f"visual.{name}")
         if type(quant_config.get_quant_method(probe, layer)).__name__ == "AscendLinearMethod":
             return layer
     return None
+
+
+def _row_layers(shape: TowerShape, omni: bool) -> list[str]:
+    in_blocks = ("attn.proj", "mlp.down_proj" if shape.gated_mlp else "mlp.linear_fc2")
+    deepstack = "merger_list" if omni else "deepstack_merger_list"
+    mergers = [*(f"{deepstack}.{level}" for level in range(len(shape.deepstack))), "merger"]
+    in_mergers = "mlp.2" if omni or shape.gated_mlp else "linear_fc2"
+    names = [f"blocks.{index}.{name}" for index in range(shape.depth) for name in in_blocks]
+    return names + [f"{merger}.{in_mergers}" for merger in mergers]

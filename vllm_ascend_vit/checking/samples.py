@@ -1,18 +1,25 @@
-"""Built-in pictures of awkward shapes, drawn as the tower's input so that they need no processor."""
+"""Built-in pictures and recordings of awkward sizes, drawn as the tower's input so that they need no processor."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_ascend_vit.planning.plan import Grid
-from vllm_ascend_vit.planning.shape import TowerShape
+from vllm_ascend_vit.planning.shape import AudioShape, VisionShape
 
 # Frames, height and width in tokens: one token, a strip, a tower, a picture wider than the position table, a video.
 # Their 341 tokens divide by no count of ranks below 11.
 _SIZES = ((1, 1, 1), (1, 1, 19), (1, 17, 3), (1, 9, 25), (3, 3, 5))
+# In steps: one patch, part of a chunk, exactly one frame, and several frames with a ragged end.
+_LENGTHS = (5, 61, 800, 1937)
 
 
-def awkward_pictures(shape: TowerShape) -> tuple[Tensor, list[Grid]]:
+def awkward_recordings(shape: AudioShape) -> tuple[Tensor, list[Grid]]:
+    features = _draw(1, 1, shape.mel_bins, sum(_LENGTHS), torch.Generator().manual_seed(0))
+    return features[0, 0], [(steps, steps) for steps in _LENGTHS]
+
+
+def awkward_pictures(shape: VisionShape) -> tuple[Tensor, list[Grid]]:
     generator = torch.Generator().manual_seed(0)
     merge, side, pixels = shape.merge_size, shape.patch_size, []
     for frames, height, width in _SIZES:

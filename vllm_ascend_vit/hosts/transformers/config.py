@@ -1,0 +1,50 @@
+"""A checkpoint's configuration, from a folder or the hub."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from transformers import AutoConfig, PreTrainedConfig
+
+from vllm_ascend_vit.hosts.transformers.models import AUDIO, MODEL_TYPES, VISION, ModelType
+
+Model = str | PathLike[str]
+
+_SECTIONS = {VISION: "vision_config", AUDIO: "audio_config"}
+
+
+class Config(NamedTuple):
+    kind: ModelType
+    towers: dict[str, Any]
+    text: Any
+
+    def tower(self, name: str, model: Model) -> Any:
+        if name not in self.towers:
+            raise ValueError(f"{model} has no {'vision tower' if name == VISION else 'audio encoder'}")
+        return self.towers[name]
+
+
+def load_config(model: Model) -> Config:
+    path = Path(model)
+    if (path.is_absolute() or path.exists() or str(model).startswith(".")) and not (path / "config.json").is_file():
+        raise FileNotFoundError(f"{model} is not a checkpoint folder: it has no config.json")
+    fields, _ = PreTrainedConfig.get_config_dict(model)
+    model_type = fields.get("model_type")
+    if model_type not in MODEL_TYPES:
+        raise ValueError(f"{model} is a {model_type} model; supported are {', '.join(MODEL_TYPES)}")
+    kind = MODEL_TYPES[model_type]
+    if AUDIO in kind.towers:
+        config = _thinker_config(kind, fields.get("thinker_config", fields))
+    else:
+        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+    return Config(kind, {name: getattr(config, _SECTIONS[name]) for name in kind.towers}, config.text_config)
+
+
+def _thinker_config(kind: ModelType, fields: dict[str, Any]) -> Any:
+    """Omni's class reads Qwen3-ASR too, whose own would take defaults for the fields of an original checkpoint."""
+    sections = {
+        section: {name: value for name, value in fields[section].items() if name != "model_type"}
+        for section in (*_SECTIONS.values(), "text_config")
+        if section in fields
+    }
+    return kind.load("Qwen3OmniMoeThinkerConfig")(**sections)

@@ -1,0 +1,51 @@
+"""From a sound file to the audio encoder's input."""
+
+from itertools import chain
+from pathlib import Path
+
+import av
+import numpy as np
+from torch import Tensor
+
+from vllm_ascend_vit.hosts.transformers.features import SAMPLE_RATE, log_mel
+
+MAX_SECONDS = 3600
+
+# No playlists, or other formats that name other files.
+_FORMATS = "wav,flac,mp3,ogg,aac,aiff,mov,matroska"
+
+
+def _open(path: Path) -> av.container.InputContainer:
+    # An absolute path is never taken for a URL.
+    return av.open(str(path.absolute()), options={"format_whitelist": _FORMATS}, metadata_errors="ignore")
+
+
+def is_only_sound(path: Path) -> bool:
+    try:
+        with _open(path) as container:
+            moving = [one for one in container.streams.video if not one.disposition & av.stream.Disposition.attached_pic]
+            return bool(container.streams.audio) and not moving
+    except av.FFmpegError:
+        return False
+
+
+def load_sound(path: Path, mel_bins: int) -> Tensor:
+    """`input_features`, float32 [mel bins, steps]. A ValueError names the file and the cause."""
+    resampler = av.AudioResampler(format="flt", layout="mono", rate=SAMPLE_RATE)
+    pieces: list[np.ndarray] = []
+    samples = 0
+    try:
+        with _open(path) as container:
+            if not container.streams.audio:
+                raise ValueError(f"{path}: it has no sound")
+            for frame in chain(container.decode(audio=0), [None]):
+                for piece in resampler.resample(frame):
+                    pieces.append(piece.to_ndarray()[0])
+                    samples += piece.samples
+                if max(samples / SAMPLE_RATE, (container.duration or 0) / av.time_base) > MAX_SECONDS:
+                    raise ValueError(f"{path}: it is longer than the limit of {MAX_SECONDS:,} seconds")
+    except av.FFmpegError:
+        raise ValueError(f"{path}: it is damaged, or not sound in a supported format") from None
+    if samples < SAMPLE_RATE // 10:
+        raise ValueError(f"{path}: it is shorter than a tenth of a second")
+    return log_mel(np.concatenate(pieces), mel_bins)
