@@ -16,9 +16,9 @@ from rich.table import Table
 from tests.support.checkpoints import make_config, make_processor
 from tests.support.server import STOCK, Server, chat_request, serve
 from vllm_ascend_vit.cli.options import duration, number_columns, results
-from vllm_ascend_vit.hosts.transformers.random_tower import vision_config
+from vllm_ascend_vit.hosts.transformers.random_tower import tower_config
 from vllm_ascend_vit.measuring.harness import take_turns
-from vllm_ascend_vit.planning.shape import BUILT_IN_SHAPES
+from vllm_ascend_vit.planning.models import BUILT_IN_SHAPES
 
 TEXT = {
     "hidden_size": 2048,
@@ -35,7 +35,7 @@ _seeds = count()
 def write_model(folder: Path) -> None:
     """No weights: vLLM's dummy loader draws them."""
     processor = make_processor(max_pixels=1920 * 1088)
-    vision = vision_config(BUILT_IN_SHAPES["qwen3-vl-2b"]).to_dict()
+    vision = tower_config(BUILT_IN_SHAPES["qwen3-vl-2b"]).to_dict()
     config = make_config(processor.tokenizer, text=TEXT, vision=vision)
     config.architectures = ["Qwen3VLForConditionalGeneration"]
     for part in (config, processor, processor.image_processor, processor.video_processor):

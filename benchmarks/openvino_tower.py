@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from math import isqrt
 from typing import Any
 
 import openvino
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 from transformers.models.qwen3_vl.modeling_qwen3_vl import rotate_half
 
 from vllm_ascend_vit.measuring.contenders import Encode
-from vllm_ascend_vit.planning.plan import Grid, Span, frames_of
-from vllm_ascend_vit.planning.shape import TowerShape
+from vllm_ascend_vit.planning.models import shape_from_config
+from vllm_ascend_vit.planning.plan import Grid, Span
 from vllm_ascend_vit.ranks import Rank
 from vllm_ascend_vit.tower.geometry import geometry_of
 
@@ -40,11 +41,11 @@ class EqualFrames(nn.Module):
 
 
 def openvino_tower(rank: Rank, visual: Any) -> Encode:
-    shape, table = TowerShape.from_config(visual.float().config), visual.pos_embed.weight
+    shape, table = shape_from_config(visual.float().config), visual.pos_embed.weight
 
     def tables(height: int, width: int) -> list[Tensor]:
-        (frame,) = frames_of([(1, height, width)], shape.merge_size)
-        geometry = geometry_of([Span(frame, 0, frame.patches)], shape, rank.device)
+        (frame,) = shape.frames([(1, height, width)])
+        geometry = geometry_of([Span(frame, 0, frame.patches)], shape, isqrt(len(table)), rank.device)
         positions = geometry.add_positions(torch.zeros(frame.patches, shape.width), table)
         return [positions[None], *(half.repeat(1, 1, 1, 2) for half in geometry.cos_sin.chunk(2, dim=1))]
 

@@ -16,9 +16,10 @@ from vllm_ascend_vit.measuring.contenders import Contender, Encode, accelerated
 from vllm_ascend_vit.measuring.harness import race
 from vllm_ascend_vit.planning.cost import CostModel
 from vllm_ascend_vit.planning.estimates import plan_estimate
+from vllm_ascend_vit.planning.models import BUILT_IN_SHAPES
 from vllm_ascend_vit.planning.planner import plan_batch
 from vllm_ascend_vit.planning.profile import BUILT_IN_PROFILES
-from vllm_ascend_vit.planning.shape import BUILT_IN_SHAPES, TowerShape
+from vllm_ascend_vit.planning.shape import TowerShape
 from vllm_ascend_vit.ranks import Rank, RankPool
 from vllm_ascend_vit.settings import Settings
 

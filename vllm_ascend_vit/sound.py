@@ -23,7 +23,9 @@ def _open(path: Path) -> av.container.InputContainer:
 def is_only_sound(path: Path) -> bool:
     try:
         with _open(path) as container:
-            moving = [one for one in container.streams.video if not one.disposition & av.stream.Disposition.attached_pic]
+            moving = [
+                one for one in container.streams.video if not one.disposition & av.stream.Disposition.attached_pic
+            ]
             return bool(container.streams.audio) and not moving
     except av.FFmpegError:
         return False

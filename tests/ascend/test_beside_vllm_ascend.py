@@ -18,7 +18,7 @@ from tests.support.towers import pixels_for, relative_error, stock_embeddings
 from vllm_ascend_vit.devices import DEVICES
 from vllm_ascend_vit.devices.base import MropeSpec
 from vllm_ascend_vit.devices.npu.mrope import VLLM_ASCEND_OP
-from vllm_ascend_vit.hosts.transformers.checkpoint import load_visual
+from vllm_ascend_vit.hosts.transformers.checkpoint import load_tower
 
 LARGE_BLOCKS = {"depth": 2, "num_heads": 16, "hidden_size": 1152, "intermediate_size": 4304}
 GRIDS = [[1, 6, 10], [2, 4, 2]]
@@ -46,7 +46,7 @@ def start_worker(checkpoint, start):
     )
     os.environ["VLLM_ASCEND_VIT_KERNELS"] = pins
     start_process(start.ours_first)
-    peer_run = run_peer(load_visual(checkpoint, torch.float16, torch.device("cpu")), pixels_for(GRIDS), GRIDS)
+    peer_run = run_peer(load_tower(checkpoint, torch.float16, torch.device("cpu")), pixels_for(GRIDS), GRIDS)
     model = build_model(checkpoint, start.ours_first)
 
 

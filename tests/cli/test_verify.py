@@ -12,7 +12,7 @@ from tests.cli import faults
 from tests.support.checkpoints import TEXT, random_checkpoint
 from vllm_ascend_vit.checking import verification
 from vllm_ascend_vit.checking.comparison import Layer
-from vllm_ascend_vit.hosts.transformers.stock import StockRotary
+from vllm_ascend_vit.hosts.transformers.stock_rotary import StockRotary
 from vllm_ascend_vit.ranks import RankPool
 
 TRAINED = Path(__file__).parents[1] / "reader" / "model"

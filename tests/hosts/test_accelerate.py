@@ -43,7 +43,7 @@ def logits(model, inputs):
 
 def generate_on(group, checkpoint, inputs):
     model = accelerate(load(checkpoint), group=group)
-    model.model.visual.forward.runner.settings = Settings(plan="shared")
+    model.model.visual.forward.adapter.runner.settings = Settings(plan="shared")
     with Observer() as observer:
         return logits(model, inputs), len(observer.exchanges())
 
@@ -84,5 +84,5 @@ def test_gradients_and_layer_outputs_still_come_from_transformers(checkpoint):
 
 
 def test_another_model_is_refused(checkpoint):
-    with pytest.raises(ValueError, match="Qwen3VLTextModel has no Qwen3-VL vision tower"):
+    with pytest.raises(ValueError, match="Qwen3VLTextModel has no vision tower or audio encoder"):
         accelerate(stock_model(checkpoint).model.language_model)

@@ -87,3 +87,15 @@ def test_a_tensor_whose_memory_was_freed_is_refused():
     args["delta"].untyped_storage().resize_(0)
     with refuses("delta has shape [5, 8] but no memory"):
         ops.add_layer_norm(**args)
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [1280, 1283])
+def test_rms_norm_neither_centres_nor_shifts(instruction_set, width, dtype):
+    args = arguments(width=width, dtype=dtype)
+    residual, delta, weight = 3000 * args["residual"] + 2000, args["delta"], args["weight"]
+    total = residual + delta
+    normed = ops.add_rms_norm(residual, delta, weight, 1e-6)
+    wanted = torch.nn.functional.rms_norm(total.double(), [width], weight.double(), 1e-6)
+    assert torch.equal(residual, total)
+    assert_rounded_once(normed, wanted, wanted.abs())

@@ -104,7 +104,7 @@ def test_ours_must_be_a_fifth_faster(monkeypatch, our_seconds, chosen):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("op", ["attention", "rotary_pack", "add_layer_norm", "gelu", "mrope"])
+@pytest.mark.parametrize("op", ["attention", "rotary_pack", "add_layer_norm", "add_rms_norm", "gelu", "mrope"])
 def test_this_machines_candidates_all_pass(op, dtype):
     qwen35 = MropeSpec(dtype, dtype, 4, 2, 256, 64, (11, 11, 10), True, True, True)
     outcomes = select(op, qwen35 if op == "mrope" else TowerSpec(dtype, 16, 72), CPU, None).outcomes

@@ -4,16 +4,20 @@ import random
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import pairwise
 from math import inf, prod
 
 import numpy as np
 import pytest
+import torch
+from transformers.vision_utils import get_vision_window_index
 
 from vllm_ascend_vit.planning import heads
 from vllm_ascend_vit.planning.cost import CostModel
+from vllm_ascend_vit.planning.models import BUILT_IN_SHAPES
 from vllm_ascend_vit.planning.planner import patch_limit, plan_batch
 from vllm_ascend_vit.planning.profile import BUILT_IN_PROFILES
-from vllm_ascend_vit.planning.shape import BUILT_IN_SHAPES
+from vllm_ascend_vit.planning.windows import as_windows
 
 LARGE = BUILT_IN_SHAPES["qwen3-vl-8b"]
 FREE_LINKS = BUILT_IN_PROFILES["cpu"].model_copy(update={"link_bytes_per_second": {2: 1e30}, "collective_seconds": 0})
@@ -147,3 +151,18 @@ def test_passes_do_not_grow_with_the_batch(ranks):
 def test_bad_grids(grid, message):
     with pytest.raises(ValueError, match=rf"grid_thw\[1\].*{message}"):
         plan_batch([(1, 2, 2), grid], cost_model(2), 8192)
+
+
+@pytest.mark.parametrize("seed", range(64))
+def test_no_window_is_cut_between_ranks(seed):
+    grids, cost, budget, mode = random_case(seed)
+    cost = CostModel(BUILT_IN_SHAPES["qwen2.5-vl-7b"], cost.profile, cost.ranks, 2)
+    _, edges = get_vision_window_index(torch.tensor(grids), spatial_merge_size=2, window_size=112, patch_size=14)
+    windows = []
+    for one in plan_batch(grids, cost, budget, mode):
+        for rank in range(cost.ranks):
+            assert one.patches(rank) <= patch_limit(sum(map(prod, grids)), cost, budget, mode)
+            windows += [
+                (window.first, window.first + window.patches) for window in as_windows(one, rank, 8).whole[rank]
+            ]
+    assert sorted(windows) == list(pairwise(edges.tolist()))

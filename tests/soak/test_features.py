@@ -94,7 +94,7 @@ def without_tower(checkpoint, **options):
 def test_limits_of_zero_build_no_tower_and_keep_our_mrope(on_two_ranks, checkpoint, options):
     (log, missing), _ = on_two_ranks(without_tower, checkpoint, **options)
     assert missing
-    assert "stock tower (images and videos are turned off), our mrope" in log
+    assert "stock tower (its inputs are turned off), our mrope" in log
 
 
 def run_quantised(checkpoint):

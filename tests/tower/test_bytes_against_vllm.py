@@ -5,7 +5,7 @@ import torch
 
 from tests.support.observers import Observer
 from tests.support.towers import pixels_for
-from vllm_ascend_vit.hosts.transformers.checkpoint import load_visual
+from vllm_ascend_vit.hosts.transformers.checkpoint import load_tower
 from vllm_ascend_vit.measuring.contenders import stock_vllm, vision_tower
 from vllm_ascend_vit.planning.estimates import plan_estimate, weights_mode_estimate
 from vllm_ascend_vit.ranks import RankPool
@@ -17,7 +17,7 @@ GRIDS = [(1, 16, 16)]
 @torch.no_grad()
 def count(rank, checkpoint):
     ours, stock = (
-        build(rank, load_visual(checkpoint, torch.float32, rank.device))
+        build(rank, load_tower(checkpoint, torch.float32, rank.device))
         for build in (vision_tower, lambda *arguments: stock_vllm(*arguments, mode="weights"))
     )
     runner, setup = ours.adapter.runner, ours.adapter.setup()

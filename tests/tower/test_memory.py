@@ -58,5 +58,5 @@ def test_no_plan_needs_more_than_vllm_is_shown(groups, checkpoint, seed):
 
 def test_the_geometry_cache_is_bounded(checkpoint):
     shape, cache = our_tower(checkpoint, None).shape, geometry._frame_geometry.cache
-    made = sum(geometry._frame_geometry(128, width, shape).nbytes() for width in range(128, 160, 2))
+    made = sum(geometry._frame_geometry(128, width, shape, 12).nbytes() for width in range(128, 160, 2))
     assert made > geometry.CACHE_BYTES >= cache.currsize > 0

@@ -15,11 +15,11 @@ from vllm_ascend_vit.checking.tower import TowerCheck
 from vllm_ascend_vit.hosts.transformers.config import Model, load_config
 from vllm_ascend_vit.hosts.transformers.models import AUDIO
 from vllm_ascend_vit.media import load_media, load_processors
+from vllm_ascend_vit.planning.models import shape_from_config
 from vllm_ascend_vit.planning.plan import Grid
 from vllm_ascend_vit.planning.shape import AudioShape
-from vllm_ascend_vit.planning.models import shape_from_config
-from vllm_ascend_vit.sound import is_only_sound, load_sound
 from vllm_ascend_vit.ranks import Rank, RankPool
+from vllm_ascend_vit.sound import is_only_sound, load_sound
 
 
 @dataclass(frozen=True)

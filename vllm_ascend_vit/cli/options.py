@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Column
 from typer import Option
 
-from vllm_ascend_vit.planning.plan import Grid
 from vllm_ascend_vit.planning.models import BUILT_IN_AUDIO_SHAPES, BUILT_IN_SHAPES, shape_from_config
+from vllm_ascend_vit.planning.plan import Grid
 from vllm_ascend_vit.planning.shape import AudioShape, TowerShape, VisionShape
 
 if TYPE_CHECKING:

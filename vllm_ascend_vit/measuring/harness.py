@@ -22,8 +22,6 @@ from vllm_ascend_vit.ranks import Rank, RankPool
 AGREEMENT = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
-
-
 @dataclass(frozen=True)
 class Timing:
     samples: tuple[float, ...]

@@ -60,7 +60,9 @@ def _audio_shape(config: Any) -> AudioShape:
 
 _SMALL = VisionShape(depth=24, heads=16, head_size=64, mlp_size=4096, out_size=2048, deepstack=(5, 11, 17))
 _LARGE = VisionShape(depth=27, heads=16, head_size=72, mlp_size=4304, out_size=4096, deepstack=(8, 16, 24))
-_WINDOWED = VisionShape(depth=32, heads=16, head_size=80, mlp_size=3420, out_size=3584, activation="silu", patch_size=14)
+_WINDOWED = VisionShape(
+    depth=32, heads=16, head_size=80, mlp_size=3420, out_size=3584, activation="silu", patch_size=14
+)
 
 BUILT_IN_SHAPES = {
     "qwen3-vl-2b": _SMALL,

@@ -132,9 +132,8 @@ class VisionShape(TowerShape):
             if len(grid) != 3 or min(grid) < 1:
                 raise ValueError(f"grid_thw[{index}] is {list(grid)}, but must be three positive numbers")
             if grid[1] % self.merge_size or grid[2] % self.merge_size:
-                raise ValueError(
-                    f"grid_thw[{index}] is {list(grid)}, but its height and width must be multiples of {self.merge_size}"
-                )
+                rule = f"its height and width must be multiples of {self.merge_size}"
+                raise ValueError(f"grid_thw[{index}] is {list(grid)}, but {rule}")
 
     def patches(self, grid: Grid) -> int:
         return prod(grid)

@@ -1,4 +1,4 @@
-"""From columns of `input_features` to patches. Chunks are convolved apart, so a rank needs only those of its patches."""
+"""From columns of `input_features` to patches. Chunks are convolved apart, so a rank takes only those it needs."""
 
 from collections.abc import Sequence
 from functools import partial

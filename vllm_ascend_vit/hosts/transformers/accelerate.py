@@ -23,7 +23,9 @@ def accelerate(model: ModelT, group: ProcessGroup | None = None) -> ModelT:
 
     Every rank must hold the same weights and make the same calls.
     """
-    towers = [(module, kind) for module in model.modules() for kind in type(module).__mro__ if kind.__name__ in _FORWARDS]
+    towers = [
+        (module, kind) for module in model.modules() for kind in type(module).__mro__ if kind.__name__ in _FORWARDS
+    ]
     if not towers:
         raise ValueError(f"{type(model).__name__} has no vision tower or audio encoder of a supported model")
     for tower, kind in towers:

@@ -1,19 +1,18 @@
 """vLLM's model class, with our tower, mrope and prefill put into each instance."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group, get_tp_group
-from vllm.model_executor.models.utils import StageMissingLayer
 
 from vllm_ascend_vit import __version__
 from vllm_ascend_vit.hosts.vllm.attention import attention_layers, fuse_mrope, mrope_obstacle
 from vllm_ascend_vit.hosts.vllm.obstacles import tower_obstacle
-from vllm_ascend_vit.hosts.vllm.tower import TowerForward
+from vllm_ascend_vit.hosts.vllm.tower import Towers
+from vllm_ascend_vit.hosts.vllm.whole_weights import whole_weights
 from vllm_ascend_vit.settings import settings
 
 logger = logging.getLogger(__name__)
@@ -24,9 +23,9 @@ def extend(base: Any) -> type:
     class Extended(base):
         def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
             obstacle = tower_obstacle(vllm_config, prefix)
-            with _replicated_tower(vllm_config, enabled=obstacle is None):
+            with nullcontext() if obstacle else whole_weights(vllm_config):
                 super().__init__(vllm_config=vllm_config, prefix=prefix)
-            outcomes = {"tower": _adopt_tower(self, vllm_config, obstacle), "mrope": _adopt_mrope(self)}
+            outcomes = _adopt_towers(self, vllm_config, obstacle) | {"mrope": _adopt_mrope(self)}
             _report(outcomes | _adopt_prefill(self, vllm_config))
 
     return _named_as(base, Extended)
@@ -48,30 +47,18 @@ def _named_as(base: type, extended: type) -> type:
     return extended
 
 
-@contextmanager
-def _replicated_tower(vllm_config: VllmConfig, enabled: bool) -> Iterator[None]:
-    """In `data` mode vLLM builds the tower with whole weights on every rank."""
-    config = vllm_config.model_config.multimodal_config
-    mode = config.mm_encoder_tp_mode
-    if enabled:
-        config.mm_encoder_tp_mode = "data"
-    try:
-        yield
-    finally:
-        config.mm_encoder_tp_mode = mode
-
-
 class _Outcome(NamedTuple):
     ours: bool
     detail: str
 
 
-def _adopt_tower(model: Any, vllm_config: VllmConfig, obstacle: str | None) -> _Outcome:
-    if obstacle or isinstance(model.visual, StageMissingLayer):
-        return _Outcome(False, obstacle or "images and videos are turned off")
-    forward = model.visual.forward = TowerForward(model.visual, vllm_config)
+def _adopt_towers(model: Any, vllm_config: VllmConfig, obstacle: str | None) -> dict[str, _Outcome]:
+    towers = {} if obstacle else Towers(model, vllm_config).by_name
+    if not towers:
+        return {"tower": _Outcome(False, obstacle or "its inputs are turned off")}
     model.use_data_parallel = False  # or vLLM would deal the images out before they reach us
-    return _Outcome(True, f"{get_tp_group().world_size} rank(s), {forward.setup.kernels}")
+    ranks = get_tp_group().world_size
+    return {name: _Outcome(True, f"{ranks} rank(s), {tower.setup.kernels}") for name, tower in towers.items()}
 
 
 def _adopt_mrope(model: Any) -> _Outcome:

@@ -7,7 +7,16 @@ from vllm.model_executor.models.registry import ModelRegistry, _BaseRegisteredMo
 
 from vllm_ascend_vit.settings import settings
 
-ARCHITECTURES = ("Qwen3VLForConditionalGeneration", "Qwen3VLMoeForConditionalGeneration")
+ARCHITECTURES = (
+    "Qwen3VLForConditionalGeneration",
+    "Qwen3VLMoeForConditionalGeneration",
+    "Qwen3_5ForConditionalGeneration",
+    "Qwen3_5MoeForConditionalGeneration",
+    "Qwen2_5_VLForConditionalGeneration",
+    "Qwen3OmniMoeForConditionalGeneration",
+    "Qwen3OmniMoeThinkerForConditionalGeneration",
+    "Qwen3ASRForConditionalGeneration",
+)
 # Sequence parallelism is all that we have for these.
 TEXT_ONLY_ARCHITECTURES = ("LlamaForCausalLM", "Qwen3ForCausalLM")
 
@@ -27,9 +36,18 @@ class _Extended(_BaseRegisteredModel):
         return (extend_text_only if self.text_only else extend)(self.original.load_model_cls())
 
 
+class _Models(dict[str, Any]):
+    """vLLM's table of models. It also extends what a later plugin registers, as vllm-ascend does Qwen3.5."""
+
+    def __setitem__(self, architecture: str, entry: Any) -> None:
+        text_only = architecture in TEXT_ONLY_ARCHITECTURES and settings().sp_min_tokens is not None
+        if (text_only or architecture in ARCHITECTURES) and not isinstance(entry, _Extended):
+            entry = _Extended(entry, text_only)
+        super().__setitem__(architecture, entry)
+
+
 def extend_registered_models() -> None:
-    text_only = TEXT_ONLY_ARCHITECTURES if settings().sp_min_tokens else ()
-    for architecture in (*ARCHITECTURES, *text_only):
-        entry = ModelRegistry.models[architecture]
-        if not isinstance(entry, _Extended):
-            ModelRegistry.models[architecture] = _Extended(entry, architecture in text_only)
+    models = _Models()
+    for architecture, entry in ModelRegistry.models.items():
+        models[architecture] = entry
+    ModelRegistry.models = models

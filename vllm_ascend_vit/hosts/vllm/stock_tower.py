@@ -17,8 +17,8 @@ from vllm.model_executor.models.vision import run_dp_sharded_mrope_vision_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_ascend_vit.devices import device_for
-from vllm_ascend_vit.planning.plan import Grid
 from vllm_ascend_vit.planning.models import shape_from_config
+from vllm_ascend_vit.planning.plan import Grid
 from vllm_ascend_vit.planning.shape import AudioShape
 from vllm_ascend_vit.tower.families import float_weight
 
