@@ -33,7 +33,7 @@ def is_only_sound(path: Path) -> bool:
 
 def load_sound(path: Path, mel_bins: int) -> Tensor:
     """`input_features`, float32 [mel bins, steps]. A ValueError names the file and the cause."""
-    resampler = av.AudioResampler(format="flt", layout="mono", rate=SAMPLE_RATE)
+    resampler = av.AudioResampler(format="fltp", rate=SAMPLE_RATE)
     pieces: list[np.ndarray] = []
     samples = 0
     try:
@@ -42,7 +42,7 @@ def load_sound(path: Path, mel_bins: int) -> Tensor:
                 raise ValueError(f"{path}: it has no sound")
             for frame in chain(container.decode(audio=0), [None]):
                 for piece in resampler.resample(frame):
-                    pieces.append(piece.to_ndarray()[0])
+                    pieces.append(piece.to_ndarray().mean(axis=0))  # FFmpeg's own downmix would be 3 dB louder
                     samples += piece.samples
                 if max(samples / SAMPLE_RATE, (container.duration or 0) / av.time_base) > MAX_SECONDS:
                     raise ValueError(f"{path}: it is longer than the limit of {MAX_SECONDS:,} seconds")
