@@ -44,11 +44,10 @@ def test_no_step_overflows_or_needs_a_dtype_that_a_device_may_lack():
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.overloadpacket.__name__.rstrip("_") in ("mul", "add"):
+                largest.append(func(args[0].double(), *args[1:]).abs().max().item())
             result = func(*args, **(kwargs or {}))
             dtypes.add(result.dtype)
-            if func.overloadpacket in (torch.ops.aten.mul, torch.ops.aten.add):
-                exact = func(args[0].double(), *args[1:])
-                largest.append(exact.abs().max().item())
             return result
 
     rows = edge_rows()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 WORD = 2**32
+MASK = WORD - 1
 # A hash of zero counts as half a step. The largest hashes round to one in float32, and count as the float below it.
 UNIFORM_RANGE = (2.0**-33, 1 - 2.0**-24)
 
@@ -25,7 +26,7 @@ def token_hashes(seeds: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
     if not (seeds.dtype == positions.dtype == torch.int64 and seeds.ndim == 1 and seeds.shape == positions.shape):
         got = " and ".join(f"{each.dtype} {list(each.shape)}" for each in (seeds, positions))
         raise ValueError(f"seeds and positions must both be int64 [rows], got {got}")
-    row_words = (_low_word(each).unsqueeze(1) for each in (seeds, seeds >> 32, positions))
+    row_words = ((each & MASK).unsqueeze(1) for each in (seeds, seeds >> 32, positions))
     # With the token id last, only the last word and the final mix are computed for every element.
     return murmur3(*row_words, torch.arange(vocab_size, device=seeds.device))
 
@@ -35,11 +36,11 @@ def murmur3(*words: Tensor) -> Tensor:
     state = words[0].new_zeros(())
     for word in words:
         scrambled = _multiply(_rotate(_multiply(word, 0xCC9E2D51), 15), 0x1B873593)
-        state = _low_word(_rotate(scrambled ^ state, 13) * 5 + 0xE6546B64)
-    state = state ^ (4 * len(words))
-    state = _multiply(state ^ (state >> 16), 0x85EBCA6B)
-    state = _multiply(state ^ (state >> 13), 0xC2B2AE35)
-    return state ^ (state >> 16)
+        state = _rotate(scrambled ^ state, 13).mul_(5).add_(0xE6546B64).bitwise_and_(MASK)
+    state ^= 4 * len(words)
+    state = _multiply(_fold(state, 16), 0x85EBCA6B)
+    state = _multiply(_fold(state, 13), 0xC2B2AE35)
+    return _fold(state, 16)
 
 
 def to_gumbel(hashes: Tensor) -> Tensor:
@@ -51,14 +52,14 @@ def to_gumbel(hashes: Tensor) -> Tensor:
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
-def _low_word(value: Tensor) -> Tensor:
-    return value & (WORD - 1)
-
-
 def _multiply(word: Tensor, factor: int) -> Tensor:
     # The factor's signed form gives the same low word, and keeps the product within int64.
-    return _low_word(word * (factor if factor < WORD // 2 else factor - WORD))
+    return (word * (factor if factor < WORD // 2 else factor - WORD)).bitwise_and_(MASK)
 
 
 def _rotate(word: Tensor, bits: int) -> Tensor:
-    return _low_word(word * 2**bits) | (word >> (32 - bits))
+    return _multiply(word, 2**bits).bitwise_xor_(word >> (32 - bits))
+
+
+def _fold(word: Tensor, bits: int) -> Tensor:
+    return word.bitwise_xor_(word >> bits)
