@@ -1,6 +1,10 @@
-"""The sampler of vLLM 0.36. 0.23 samples in PyTorch already."""
+"""The sampler's kernels for vLLM 0.36, and what each version's CPU runner lacks for seeded sampling."""
+
+from importlib import import_module
 
 import torch
+
+from vllm_cpu_stand_in.platform import HAS_STANDALONE_RUNNER
 
 __all__ = ["apply_logit_bias_cpu", "gumbel_sample_cpu"]
 
@@ -41,3 +45,37 @@ def gumbel_sample_cpu(logits, expanded_idx_mapping, temperature, seeds, position
             scores = logits[index].float() / (temperature[row] if apply_temperature else 1)
             samples[index] = torch.multinomial(scores.softmax(-1), 1, generator=generator)
     return samples
+
+
+def _load_custom_processors():
+    """The standalone runner's sampler has the same pipeline as the accelerators' one, but is given no plugins."""
+    sampler_class = import_module("vllm.v1.worker.cpu.sampler").CPUSampler
+    build = import_module("vllm.v1.worker.gpu.sample.logits_processor").build_custom_logits_processors
+    stock_init = sampler_class.__init__
+
+    def init(self, vllm_config, *args, **kwargs):
+        stock_init(self, vllm_config, *args, **kwargs)
+        self.logits_processors += build(vllm_config, self.req_states, is_pooling_model=False)
+
+    sampler_class.__init__ = init
+
+
+def _skip_generator_rewind():
+    """After a partial prefill 0.23 rewinds a seeded request's generator, which raises on a CPU."""
+    runner_class = import_module("vllm.v1.worker.cpu_model_runner").CPUModelRunner
+    stock_bookkeeping = runner_class._bookkeeping_sync
+
+    def bookkeeping(self, *args, **kwargs):
+        generators, self.input_batch.generators = self.input_batch.generators, {}
+        try:
+            return stock_bookkeeping(self, *args, **kwargs)
+        finally:
+            self.input_batch.generators = generators
+
+    runner_class._bookkeeping_sync = bookkeeping
+
+
+if HAS_STANDALONE_RUNNER:
+    _load_custom_processors()
+else:
+    _skip_generator_rewind()
