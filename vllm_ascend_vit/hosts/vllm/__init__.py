@@ -32,6 +32,8 @@ def register() -> None:
 
     reason = unsupported_version(vllm.__version__) if settings().enable else f"{PREFIX}ENABLE is false"
     if reason:
+        if settings().enable and settings().portable_sampling:
+            raise ValueError(f"{PREFIX}PORTABLE_SAMPLING cannot be used: {reason}")
         # 0.36 loads plugins before it sets up logging, when anything below a warning is dropped.
         logger.warning("vllm-ascend-vit is off: %s", reason)
         return
@@ -39,3 +41,7 @@ def register() -> None:
     from vllm_ascend_vit.hosts.vllm.registry import extend_registered_models
 
     extend_registered_models()
+    if settings().portable_sampling:
+        from vllm_ascend_vit.hosts.vllm import sampling
+
+        sampling.install()
