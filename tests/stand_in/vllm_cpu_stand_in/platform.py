@@ -1,10 +1,10 @@
 """vLLM's own CPU platform, steered away from everything that needs its C++ or Triton."""
 
 import os
+from importlib import import_module
 
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
-from vllm.utils import torch_utils
 
 # vLLM 0.36 has a model runner for CPUs that lack Triton. 0.23 needs none.
 HAS_STANDALONE_RUNNER = hasattr(CpuPlatform, "uses_standalone_cpu_model_runner")
@@ -39,7 +39,7 @@ class StandInPlatform(CpuPlatform):
         parallel.worker_cls = "vllm_cpu_stand_in.worker.StandInWorker"
         if not HAS_STANDALONE_RUNNER:
             # 0.23's worker swaps this for a function that pins no memory: too late for a model imported before a fork.
-            torch_utils.async_tensor_h2d.__defaults__ = (False,)
+            import_module("vllm.utils.torch_utils").async_tensor_h2d.__defaults__ = (False,)
 
         # With its custom ops off, vLLM runs each layer's plain PyTorch form.
         custom_ops = vllm_config.compilation_config.custom_ops
