@@ -1,21 +1,49 @@
 """The language model's attention layers, with Q/K norm and mrope in one op."""
 
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
 from vllm.distributed import get_tp_group
-from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
-from vllm.model_executor.models.qwen3 import Qwen3Attention
-from vllm.model_executor.models.qwen3_moe import Qwen3MoeAttention
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm
+from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 
 from vllm_ascend_vit.devices.base import MropeSpec
 from vllm_ascend_vit.hosts.vllm.obstacles import device_obstacle
 from vllm_ascend_vit.ops.mrope import mrope, prepare_mrope
 
+# The classes that `_forward` can stand for. By name: after 0.23 there is no Qwen2Attention, and Qwen2.5-VL has
+# Qwen3's without the norms.
+CLASSES = ("Qwen2Attention", "Qwen3Attention", "Qwen3MoeAttention", "Qwen3NextAttention")
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """All that the families' attention layers differ in."""
+
+    sections: tuple[int, ...]
+    """Empty where there is one row of positions, as in transformers' own form of Qwen3-ASR."""
+    interleaved: bool
+    normed: bool
+    norm_weight_offset: float
+    gated: bool
+    """The projection puts a gate for the head's output after each head of Q."""
+
+    @classmethod
+    def of(cls, layer: Any) -> "_Variant":
+        norm = getattr(layer, "q_norm", None)
+        return cls(
+            sections=tuple(getattr(layer.rotary_emb, "mrope_section", None) or ()),
+            interleaved=getattr(layer.rotary_emb, "mrope_interleaved", False),
+            normed=norm is not None,
+            norm_weight_offset=1.0 if isinstance(norm, GemmaRMSNorm) else 0.0,
+            gated=getattr(layer, "attn_output_gate", False),
+        )
+
 
 def attention_layers(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, Qwen3Attention | Qwen3MoeAttention)]
+    return [module for module in model.modules() if any(base.__name__ in CLASSES for base in type(module).__mro__)]
 
 
 def mrope_obstacle(layers: list[Any]) -> str | None:
@@ -23,19 +51,27 @@ def mrope_obstacle(layers: list[Any]) -> str | None:
     if not layers:
         return "this process runs no language model"
     for layer in layers:
-        rotary = layer.rotary_emb
-        if not (isinstance(rotary, MRotaryEmbedding) and rotary.mrope_section and rotary.is_neox_style):
-            return f"the rotary is a {type(rotary).__name__}, not Qwen's mrope"
-        if not getattr(layer, "qk_norm", True):
-            return "the attention layers have no Q/K norm"
+        if type(layer).__name__ not in CLASSES:
+            return f"{type(layer).__name__} has a forward pass of its own"
+        if getattr(layer, "use_fused_qk_norm_rope_gate", False) or getattr(layer, "use_fused_output_gate", False):
+            return "vLLM has fused kernels of its own for gated attention on this device"
+        if not _only_reads_its_table(layer.rotary_emb):
+            return f"the rotary is a {type(layer.rotary_emb).__name__}, not Qwen's"
     return device_obstacle(layers[0].rotary_emb.cos_sin_cache.device)
+
+
+def _only_reads_its_table(rotary: Any) -> bool:
+    """A subclass that fills the table differently, as YaRN does, or that only brings a vendor's kernel, is fine."""
+    known = (MRotaryEmbedding.forward_native, RotaryEmbedding.forward_native)
+    return type(rotary).forward_native in known and rotary.is_neox_style
 
 
 def fuse_mrope(layers: list[Any]) -> str:
     """Change these instances, since vllm-ascend patches vLLM's classes. Returns the kernel's name."""
     for layer in layers:
-        layer.__class__ = _fused(layer.__class__)
-    layer, rotary = layers[0], layers[0].rotary_emb
+        layer.__class__, layer.mrope_variant = _fused(layer.__class__), _Variant.of(layer)
+    layer = layers[0]
+    rotary, variant = layer.rotary_emb, layer.mrope_variant
     spec = MropeSpec(
         dtype=rotary.dtype,
         table_dtype=rotary.cos_sin_cache.dtype,
@@ -43,12 +79,12 @@ def fuse_mrope(layers: list[Any]) -> str:
         key_heads=layer.num_kv_heads,
         head_size=layer.head_dim,
         rotary_size=rotary.rotary_dim,
-        sections=tuple(rotary.mrope_section),
-        interleaved=rotary.mrope_interleaved,
-        query_normed=True,
-        key_normed=True,
+        sections=variant.sections,
+        interleaved=variant.interleaved,
+        query_normed=variant.normed,
+        key_normed=variant.normed,
     )
-    return prepare_mrope(spec, layer.q_norm.weight.device, get_tp_group().cpu_group).chosen.name
+    return prepare_mrope(spec, rotary.cos_sin_cache.device, get_tp_group().cpu_group).chosen.name
 
 
 @cache
@@ -56,22 +92,34 @@ def _fused(base: Any) -> type:
     return type(base.__name__, (base,), {"forward": _forward, "__module__": __name__})
 
 
-def _forward(self: Any, positions: Tensor, hidden_states: Tensor) -> Tensor:
+def _forward(self: Any, positions: Tensor, hidden_states: Tensor, output: Tensor | None = None) -> Tensor:
+    """On 0.23, Qwen3.5's decoder layers pass `output`, by name, and ignore what is returned."""
+    gated = self.mrope_variant.gated
     qkv, _ = self.qkv_proj(hidden_states)
-    query, key, value = qkv.split([self.q_size, self.kv_size, self.kv_size], dim=-1)
-    rotary = self.rotary_emb
+    query, key, value = qkv.split([self.q_size * (1 + gated), self.kv_size, self.kv_size], dim=-1)
+    if gated:
+        query, gate = query.unflatten(1, (self.num_heads, 2, self.head_dim)).unbind(2)
+    query, key = _rotate(self, positions, query, key)
+    attended = self.attn(query.flatten(1), key, value)
+    if gated:
+        attended = attended * gate.sigmoid().flatten(1)
+    result, _ = self.o_proj(attended)
+    return result if output is None else output.copy_(result)
+
+
+def _rotate(layer: Any, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
     # Not in place: mutating two views of qkv makes a compiled graph copy it several times.
-    query, key = mrope(
+    variant = layer.mrope_variant
+    layout = (layer.rotary_emb.cos_sin_cache, layer.head_dim, variant.sections, variant.interleaved)
+    if not variant.normed:
+        return mrope(positions, query, key, *layout)
+    return mrope(
         positions,
         query,
         key,
-        rotary.cos_sin_cache,
-        self.head_dim,
-        rotary.mrope_section,
-        rotary.mrope_interleaved,
-        q_norm_weight=self.q_norm.weight,
-        k_norm_weight=self.k_norm.weight,
-        eps=self.q_norm.variance_epsilon,
+        *layout,
+        q_norm_weight=layer.q_norm.weight,
+        k_norm_weight=layer.k_norm.weight,
+        norm_weight_offset=variant.norm_weight_offset,
+        eps=layer.q_norm.variance_epsilon,
     )
-    output, _ = self.o_proj(self.attn(query, key, value))
-    return output
