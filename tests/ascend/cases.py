@@ -82,6 +82,15 @@ class AddLayerNorm(TowerCase):
 
 
 @dataclass(frozen=True)
+class AddRmsNorm(AddLayerNorm):
+    op = "add_rms_norm"
+
+    def arguments(self, memory):
+        residual, delta, weight, _, eps = super().arguments(memory)
+        return residual, delta, weight, eps
+
+
+@dataclass(frozen=True)
 class Gelu(TowerCase):
     op = "gelu"
     heads, size = 16, 72
@@ -147,7 +156,7 @@ class Mrope:
         widths = [self.query_heads * self.size * (1 + self.gated)] + 2 * [self.key_heads * self.size]
         query, key, _ = memory.normal(self.tokens + 1, sum(widths), std=self.std)[:-1].split(widths, dim=1)
         if self.gated:
-            query, key = query.unflatten(1, (-1, 2, self.size))[:, :, 0], key.unflatten(1, (-1, self.size))
+            query = query.unflatten(1, (-1, 2, self.size))[:, :, 0]
         table = memory.cos_sin(TABLE_LENGTH, self.rotary_size, self.table_dtype(memory.dtype))
         weights = [memory.normal(self.size, mean=1 - self.offset, std=0.2) if self.normed else None for _ in "qk"]
         layout = (self.size, self.sections, self.interleaved)
@@ -167,6 +176,7 @@ class Mrope:
 
 QWEN3_5 = {"size": 256, "sections": (11, 11, 10), "offset": 1.0, "gated": True}
 QWEN2_5 = {"sections": (16, 24, 24), "interleaved": False, "normed": False}
+ASR = {"sections": (), "interleaved": False, "text_only": True}
 
 TRITON_CASES = {
     "rotary-large-padded": RotaryPack(16, 72, padded=128),
@@ -175,10 +185,16 @@ TRITON_CASES = {
     "rotary-small-2-ranks": RotaryPack(16, 64, windows=2, planar=False),
     "rotary-more-ranks-than-heads": RotaryPack(3, 64, windows=4, planar=False, patches=4),
     "rotary-qwen2.5-padded": RotaryPack(16, 80, padded=128, patches=4),
+    "rotary-qwen3.5-8-ranks": RotaryPack(12, 64, windows=8, planar=False, patches=4),
+    "rotary-omni-audio-8-ranks": RotaryPack(20, 64, windows=8, planar=False, patches=13),
+    "rotary-asr-small": RotaryPack(14, 64, patches=13),
     "norm-large": AddLayerNorm(16, 72),
     "norm-small": AddLayerNorm(16, 64),
     "norm-qwen3.5": AddLayerNorm(12, 64),
-    "norm-qwen2.5-thousands": AddLayerNorm(16, 80, mean=3000.0, std=2000.0),
+    "norm-omni-audio-thousands": AddLayerNorm(20, 64, mean=3000.0, std=2000.0),
+    "norm-asr-small": AddLayerNorm(14, 64, patches=5),
+    "rms-norm-qwen2.5": AddRmsNorm(16, 80, mean=0.5),
+    "rms-norm-qwen2.5-thousands": AddRmsNorm(16, 80, mean=3000.0, std=2000.0, patches=5),
     "mrope-qwen3": Mrope(32, 8),
     "mrope-qwen3-235b-in-place": Mrope(64, 4, in_place=True),
     "mrope-qwen3-text-thousands": Mrope(4, 1, text_only=True, std=3000.0),
@@ -187,12 +203,16 @@ TRITON_CASES = {
     "mrope-qwen3.5-in-place-no-norm": Mrope(8, 2, **QWEN3_5, normed=False, in_place=True),
     "mrope-no-sections": Mrope(3, 1, size=96, sections=(), text_only=True),
     "mrope-qwen2.5": Mrope(28, 4, **QWEN2_5),
+    "mrope-asr": Mrope(16, 8, **ASR, tokens=5),
 }
 VENDOR_CASES = {
     "gelu": Gelu(),
     "attention-large": Attention(16, 72, (24, 4, 100), (24, 4, 100)),
     "attention-small": Attention(8, 64, (36,), (36,)),
     "attention-fewer-queries": Attention(5, 80, (4, 30), (16, 60)),
+    "attention-qwen2.5-windows": Attention(16, 80, (64, 16, 32, 8), (64, 16, 32, 8)),
+    "attention-qwen3.5": Attention(12, 64, (60,), (60,)),
+    **{f"attention-audio-{heads}": Attention(heads, 64, (104, 1, 45), (104, 1, 45)) for heads in (20, 16, 14)},
     "attention-many-frames": Attention(1, 72, (4,) * 2100, (4,) * 2100),
     "attention-many-rows": Attention(1, 64, (4,) * 70, (1000,) * 70),
 }

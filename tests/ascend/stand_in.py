@@ -55,12 +55,24 @@ def npu_rms_norm(x, gamma, epsilon=1e-6):
     return (x * inverse * gamma).to(x.dtype), inverse.float()
 
 
+def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
+    assert x1.numel() and x1.shape == x2.shape and x1.dtype == x2.dtype
+    total = x1 + x2
+    return *npu_rms_norm(total, gamma, epsilon), total
+
+
 def npu_add_layer_norm(x1, x2, gamma, beta, epsilon=1e-5, additional_output=False):
     assert x1.numel() and x1.shape == x2.shape and x1.dtype == x2.dtype == gamma.dtype == beta.dtype
     total = x1.double() + x2
     normed, mean, inverse = torch.native_layer_norm(total, gamma.shape, gamma.double(), beta.double(), epsilon)
     total = total if additional_output else torch.full_like(total, torch.nan)
     return normed.to(x1.dtype), mean.float(), inverse.float(), total.to(x1.dtype)
+
+
+def npu_swiglu(x, dim=-1):
+    """For vllm-ascend's own Qwen2.5-VL tower."""
+    gate, up = x.double().chunk(2, dim)
+    return (gate * gate.sigmoid() * up).to(x.dtype)
 
 
 def npu_gelu(x, *, approximate="none"):

@@ -1,7 +1,10 @@
-"""Our plugin in one process with the real vllm-ascend, whose own tower and mrope are the yardstick."""
+"""Our plugin in one process with the real vllm-ascend, whose own towers and mrope are the yardstick."""
 
 import os
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from importlib.metadata import version
+from inspect import signature
 from itertools import product
 from multiprocessing import get_context
 from typing import NamedTuple
@@ -9,10 +12,12 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from tests.ascend.cases import TRITON_CASES, assert_matches_reference
+from tests.ascend.cases import TRITON_CASES, Memory, assert_matches_reference
 from tests.ascend.counter import count_block
 from tests.ascend.worker import build_model, run_peer, start_process
-from tests.support.checkpoints import random_checkpoint
+from tests.support.checkpoints import TEXT, random_checkpoint
+from tests.support.families import family_checkpoint
+from tests.support.family_towers import TOWERS, tower_inputs
 from tests.support.observers import Observer
 from tests.support.towers import pixels_for, relative_error, stock_embeddings
 from vllm_ascend_vit.devices import DEVICES
@@ -36,23 +41,31 @@ STARTS = {
     "ours-first-padded": Start(True, "npu_fused_infer_attention_score", 0.73),
     "ours-last-unpadded": Start(False, "npu_fusion_attention", 0.66),
 }
-model = peer_run = None  # in the worker
+# Building a model takes seconds, and of the other families only the class that we extend depends on the start.
+at_one_start = pytest.mark.parametrize("start", [STARTS["ours-first-padded"]], ids=["ours-first-padded"], indirect=True)
+model = peer_run = model_of = None  # in the worker
 
 
 def start_worker(checkpoint, start):
-    global model, peer_run
-    pins = (
-        f"attention={start.attention},rotary_pack=triton,add_layer_norm=npu_add_layer_norm,gelu=npu_gelu,mrope=triton"
-    )
-    os.environ["VLLM_ASCEND_VIT_KERNELS"] = pins
+    global model, peer_run, model_of
+    vendor = f"attention={start.attention},add_layer_norm=npu_add_layer_norm,add_rms_norm=npu_add_rms_norm"
+    os.environ["VLLM_ASCEND_VIT_KERNELS"] = f"{vendor},gelu=npu_gelu,rotary_pack=triton,mrope=triton"
     start_process(start.ours_first)
     peer_run = run_peer(load_tower(checkpoint, torch.float16, torch.device("cpu")), pixels_for(GRIDS), GRIDS)
-    model = build_model(checkpoint, start.ours_first)
+    model_of = cache(lambda folder: build_model(folder, start.ours_first))
+    model = model_of(checkpoint)
 
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     return random_checkpoint(tmp_path_factory.mktemp("model"), vision=LARGE_BLOCKS | {"deepstack_visual_indexes": [1]})
+
+
+@pytest.fixture(scope="module")
+def checkpoint_of(tmp_path_factory):
+    """Qwen3-Omni gets dense MLPs: vllm-ascend's experts need the card."""
+    text = {"qwen3_omni_moe": {"mlp_only_layers": list(range(TEXT["num_hidden_layers"]))}}
+    return cache(lambda family: family_checkpoint(tmp_path_factory.mktemp(family), family, text=text.get(family)))
 
 
 @pytest.fixture(scope="module", params=STARTS.values(), ids=STARTS)
@@ -64,7 +77,7 @@ def start(request):
 def in_worker(checkpoint, start):
     with ProcessPoolExecutor(1, get_context("spawn")) as worker:
         worker.submit(start_worker, checkpoint, start).result()
-        yield lambda function: worker.submit(function).result()
+        yield lambda *call: worker.submit(*call).result()
 
 
 def run_both_towers():
@@ -102,25 +115,72 @@ def test_a_block_makes_fewer_passes_over_memory(towers, start):
     assert ours.bytes <= start.most_bytes * theirs.bytes
 
 
-def run_both_attention_layers():
-    from vllm.model_executor.models.qwen3 import Qwen3Attention
+def run_both_towers_of(checkpoint, tower):
+    module = getattr(model_of(checkpoint), tower.attribute)
+    if tower.attribute == "visual":
+        values, sizes = tower_inputs(tower, [[1, 10, 10], [2, 2, 4]])
+        inputs = values.half(), sizes.tolist() if tower.family == "qwen2_5_vl" else sizes
+    else:
+        values, sizes = tower_inputs(tower, [830, 57])
+        inputs = values.half(), sizes, torch.tensor([8 * 13 + 4, 8])
+    with Observer() as observer:
+        ours = module(*inputs)
+    return relative_error(ours, type(module).forward(module, *inputs)), set(observer.ops)
 
-    layer = model.language_model.model.layers[0].self_attn
-    rotated, results = [], []
-    layer.attn.forward = lambda *qkv: rotated.append(torch.cat(qkv, dim=1)) or qkv[0]  # it has no KV cache here
-    positions, hidden = torch.randint(500, (3, 9)), torch.randn(9, layer.hidden_size, dtype=torch.float16)
-    for forward in (type(layer).forward, Qwen3Attention.forward):
-        with Observer() as observer:
-            forward(layer, positions, hidden)
-        results.append({op for op in observer.ops if "mrope" in op})
-    return relative_error(*rotated), *results
 
-
-def test_our_mrope_runs_and_matches_theirs(in_worker):
-    error, ours, theirs = in_worker(run_both_attention_layers)
-    assert ours == {"vllm_ascend_vit::mrope"}
-    assert theirs == {f"vllm::{VLLM_ASCEND_OP}"}
+@at_one_start
+@pytest.mark.parametrize("name", ["Qwen3.5 0.8B", "Qwen2.5-VL", "Omni vision", "Omni audio"])
+def test_the_other_families_towers_run_and_match_theirs(in_worker, checkpoint_of, name):
+    error, ops = in_worker(run_both_towers_of, checkpoint_of(TOWERS[name].family), TOWERS[name])
+    assert f"npu::npu_add_{'rms' if name == 'Qwen2.5-VL' else 'layer'}_norm" in ops
     assert error < FP16_ERROR
+
+
+def packages_of_the_registered_class(architecture):
+    """Those of the class and of its base."""
+    from vllm.model_executor.models.registry import ModelRegistry
+
+    return [kind.__module__.split(".")[0] for kind in ModelRegistry.models[architecture].load_model_cls().__mro__[:2]]
+
+
+@pytest.mark.parametrize("architecture", ["Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"])
+def test_we_extend_their_class_where_they_have_one(in_worker, architecture):
+    base = "vllm" if version("vllm-ascend").startswith("0.23.") else "vllm_ascend"
+    assert in_worker(packages_of_the_registered_class, architecture) == ["vllm_ascend_vit", base]
+
+
+def run_both_attention_layers(checkpoint):
+    layer = model_of(checkpoint).language_model.model.layers[-1].self_attn
+    rotated, outputs, ops = [], [], []
+    layer.attn.forward = lambda *qkv: rotated.append(torch.cat(qkv, dim=1)) or qkv[0]  # it has no KV cache here
+    inputs = {"positions": torch.randint(500, (3, 9)), "hidden_states": torch.randn(9, layer.hidden_size).half()}
+    [stock] = type(layer).__bases__
+    into = ["output"] if "output" in signature(stock.forward).parameters else []
+    for forward in (type(layer).forward, stock.forward):
+        buffers = {name: torch.zeros_like(inputs["hidden_states"]) for name in into}
+        with Observer() as observer:
+            returned = forward(layer, **inputs, **buffers)
+        outputs.append(buffers.get("output", returned))
+        ops.append({op for op in observer.ops if "mrope" in op})
+    return max(relative_error(*rotated), relative_error(*outputs)), *ops
+
+
+def assert_our_mrope_runs_and_matches(in_worker, checkpoint, their_op):
+    error, ours, theirs = in_worker(run_both_attention_layers, checkpoint)
+    assert ours == {"vllm_ascend_vit::mrope"}
+    assert theirs == {their_op}
+    assert error < FP16_ERROR
+
+
+def test_our_mrope_runs_and_matches_theirs(in_worker, checkpoint):
+    assert_our_mrope_runs_and_matches(in_worker, checkpoint, f"vllm::{VLLM_ASCEND_OP}")
+
+
+@at_one_start
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen2_5_vl", "qwen3_omni_moe"])
+def test_the_other_families_mrope_runs_and_matches_theirs(in_worker, checkpoint_of, family):
+    their_op = "npu::npu_mrope" if family == "qwen2_5_vl" else f"vllm::{VLLM_ASCEND_OP}"
+    assert_our_mrope_runs_and_matches(in_worker, checkpoint_of(family), their_op)
 
 
 def check_their_mrope_as_a_candidate():
@@ -132,6 +192,22 @@ def check_their_mrope_as_a_candidate():
 
 def test_their_mrope_is_a_candidate(in_worker):
     in_worker(check_their_mrope_as_a_candidate)
+
+
+def ops_of_their_mrope_as_a_candidate(name):
+    case = TRITON_CASES[name]
+    [theirs] = [one for one in case.candidates(DEVICES["cpu"], torch.float16) if one.name == VLLM_ASCEND_OP]
+    arguments = case.arguments(Memory(torch.float16, "cpu"))
+    with Observer() as observer:
+        theirs.run(*arguments)
+    return set(observer.ops)
+
+
+@pytest.mark.parametrize("name", ["mrope-qwen3", "mrope-qwen3.5"])
+def test_their_mrope_reads_the_projection_where_it_lies(in_worker, name):
+    ops = in_worker(ops_of_their_mrope_as_a_candidate, name)
+    assert f"vllm::{VLLM_ASCEND_OP}" in ops
+    assert "aten::cat" not in ops
 
 
 def norms_that_their_mrope_is_offered_for():

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.ascend.cases import QWEN2_5, QWEN3_5, Attention, Mrope, RotaryPack
+from tests.ascend.cases import ASR, QWEN2_5, QWEN3_5, AddRmsNorm, Attention, Mrope, RotaryPack
 from tests.ascend.stand_in import StandInNpu
 from vllm_ascend_vit.devices.npu import Npu
 
@@ -19,10 +19,14 @@ ATTENTION = Attention(16, 72, (4,), (4,))
         (ATTENTION, torch.bfloat16, {INFER: 128, FUSION: 72}),
         (ATTENTION, torch.float32, {FUSION: 72}),
         (replace(ATTENTION, size=64), torch.bfloat16, {INFER: 64, FUSION: 64}),
+        (replace(ATTENTION, size=80), torch.bfloat16, {INFER: 128, FUSION: 80}),
         (replace(ATTENTION, size=256), torch.bfloat16, {FUSION: 256}),
         (replace(ATTENTION, size=1024), torch.bfloat16, {}),
         (RotaryPack(16, 72), torch.bfloat16, {"npu_rotary_mul": None, "triton": None}),
         (RotaryPack(500, 72), torch.bfloat16, {"triton": None}),
+        (AddRmsNorm(16, 80), torch.bfloat16, {"npu_add_rms_norm": None, "triton": None}),
+        (Mrope(16, 8, **ASR), torch.bfloat16, {"npu_mrope": None, "triton": None}),
+        (Mrope(16, 8, size=80, **ASR), torch.bfloat16, {"triton": None}),
         (Mrope(32, 8), torch.bfloat16, {"npu_mrope": None, "triton": None}),
         (Mrope(28, 4, **QWEN2_5), torch.bfloat16, {"npu_mrope": None, "triton": None}),
         (Mrope(24, 4, **QWEN3_5), torch.bfloat16, {"triton": None}),

@@ -1,6 +1,8 @@
-"""The whole tower on the NPU's code path, against transformers."""
+"""The whole towers on the NPU's code path, against transformers."""
 
 import os
+from contextlib import contextmanager
+from copy import deepcopy
 from unittest.mock import patch
 
 import pytest
@@ -8,15 +10,17 @@ import torch
 
 from tests.ascend.stand_in import StandInNpu
 from tests.support.checkpoints import random_checkpoint
+from tests.support.family_towers import TOWERS, load_model, tower_checkpoint, tower_inputs
+from tests.support.observers import Observer
 from tests.support.towers import pixels_for, relative_error, stock_embeddings
-from vllm_ascend_vit import VisionTower
+from vllm_ascend_vit import VisionTower, accelerate
 from vllm_ascend_vit.devices import DEVICES
 from vllm_ascend_vit.ranks import RankPool
 from vllm_ascend_vit.settings import settings
 
 GRIDS = [[1, 6, 10], [3, 4, 2], [1, 2, 2]]
-VENDOR = "rotary_pack=npu_rotary_mul,add_layer_norm=npu_add_layer_norm,gelu=npu_gelu"
-TRITON = "rotary_pack=triton,add_layer_norm=triton,gelu=npu_gelu"
+VENDOR = "rotary_pack=npu_rotary_mul,add_layer_norm=npu_add_layer_norm,add_rms_norm=npu_add_rms_norm,gelu=npu_gelu"
+TRITON = "rotary_pack=triton,add_layer_norm=triton,add_rms_norm=triton,gelu=npu_gelu"
 PADDED, UNPADDED = "attention=npu_fused_infer_attention_score", "attention=npu_fusion_attention"
 
 
@@ -32,10 +36,21 @@ def pool():
         yield ranks
 
 
-def encode(rank, alone, checkpoint, dtype, plan, kernels):
+@contextmanager
+def on_the_npu(plan, kernels):
     variables = {"VLLM_ASCEND_VIT_PLAN": plan, "VLLM_ASCEND_VIT_KERNELS": kernels}
     with patch.dict(DEVICES, cpu=StandInNpu()), patch.dict(os.environ, variables):
         settings.cache_clear()
+        yield
+
+
+def allowed_error(truth, stock):
+    """In 16 bits, the measure is how far transformers itself then is from its fp32 result."""
+    return max(1e-5, 1.25 * relative_error(stock, truth))
+
+
+def encode(rank, alone, checkpoint, dtype, plan, kernels):
+    with on_the_npu(plan, kernels):
         tower = VisionTower.from_pretrained(checkpoint, dtype=dtype, group=None if alone else rank.group)
         return tower(pixels_for(GRIDS), torch.tensor(GRIDS))
 
@@ -54,7 +69,48 @@ def encode(rank, alone, checkpoint, dtype, plan, kernels):
 )
 def test_matches_transformers(pool, checkpoint, ranks, plan, dtype, kernels):
     truth = stock_embeddings(checkpoint, GRIDS)
-    # In 16 bits, the measure is how far transformers itself then is from its fp32 result.
-    allowed = max(1e-5, 1.25 * relative_error(stock_embeddings(checkpoint, GRIDS, dtype), truth))
+    allowed = allowed_error(truth, stock_embeddings(checkpoint, GRIDS, dtype))
     for embeddings in pool.run(encode, ranks == 1, checkpoint, dtype, plan, kernels):
         assert relative_error(embeddings, truth) < allowed
+
+
+# Qwen2.5-VL's first image has two windows. The recording has one: on a CPU, transformers 5.5 ignores their borders.
+BATCHES = {"visual": [[1, 10, 4], [2, 2, 4]], "audio_tower": [330]}
+
+
+@pytest.fixture(scope="module", params=["Qwen3.5 0.8B", "Qwen2.5-VL", "Omni audio"])
+def family_tower(request, tmp_path_factory):
+    """One of each kind, with its real heads. Qwen3-Omni sees as Qwen3-VL does, and Qwen3-ASR hears as Qwen3-Omni."""
+    tower = TOWERS[request.param]
+    model = load_model(tower_checkpoint(tmp_path_factory.mktemp("model"), tower), tower.family)
+    [module] = [module for name, module in model.named_modules() if name.endswith(tower.attribute)]
+    return module, *tower_inputs(tower, BATCHES[tower.attribute])
+
+
+@torch.no_grad()
+def embed(module, values, sizes):
+    output = module(values.to(module.dtype), sizes)
+    return output.get("pooler_output", output.last_hidden_state)
+
+
+def embed_accelerated(rank, module, values, sizes, kernels):
+    with on_the_npu("shared", kernels):
+        accelerate(module, rank.group).forward.adapter.setup()
+        with Observer() as observer:
+            return embed(module, values, sizes), set(observer.ops), len(observer.exchanges())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "attention", "others"),
+    [(torch.float32, UNPADDED, TRITON), (torch.bfloat16, PADDED, VENDOR)],
+    ids=["unpadded-triton", "padded-vendor"],
+)
+def test_other_families_match_transformers_on_two_ranks(pool, family_tower, dtype, attention, others):
+    exact, *inputs = family_tower
+    module, truth = deepcopy(exact).to(dtype), embed(exact, *inputs)
+    allowed = allowed_error(truth, embed(module, *inputs))
+    for embeddings, ops, exchanges in pool.run(embed_accelerated, module, *inputs, f"{attention},{others}"):
+        assert relative_error(embeddings, truth) < allowed
+        assert attention.replace("attention=", "npu::") in ops
+        assert any(op.startswith("npu::npu_add_") for op in ops) == (others == VENDOR)
+        assert exchanges

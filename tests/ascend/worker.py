@@ -30,7 +30,7 @@ def _replace_the_card():
     cores = SimpleNamespace(get_device_properties=lambda _: {"num_aicore": 2, "num_vectorcore": 4})
     triton.runtime.driver.set_active(SimpleNamespace(utils=cores, get_benchmarker=lambda: None))
 
-    # vllm-ascend 0.35 imports, but does not declare, the kernels of a layer that Qwen3-VL doesn't have.
+    # vllm-ascend 0.35 imports, but does not declare, the kernels of Qwen3.5's gated delta net, which is never run here.
     for name in ("fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc"):
         sys.modules[name] = module = ModuleType(name)
         module.__getattr__ = _absent_kernel
@@ -69,6 +69,9 @@ def _load_plugins(ours_first):
 
     assert type(current_platform).__module__ == "vllm_ascend.platform"
     type(current_platform).is_pin_memory_available = classmethod(lambda _: False)
+    type(current_platform).current_device = classmethod(lambda _: "cpu")
+    if vllm.__version__.startswith("0.23."):  # whose audio encoder pins memory without asking the platform
+        import_module("vllm.utils.torch_utils").async_tensor_h2d.__defaults__ = (False,)
     vllm.plugins.plugins_loaded = True  # vLLM would load them in whatever order it finds them
     entries = entry_points(group="vllm.general_plugins")
     assert "vllm_ascend_vit" in entries.names
@@ -83,6 +86,9 @@ def _run_on_cpu_tensors():
     ops = {"unquantized_gemm": "linear", "triton_split_qkv_rmsnorm_mrope": FUSED_MROPE}
     for name, module in ops.items():
         library.impl(name, getattr(import_module(f"vllm_ascend.ops.{module}"), name), "CPU")
+    if hasattr(torch.ops.vllm, "maybe_chunk_residual"):  # in 0.23. It cuts the residual only on several ranks.
+        library.impl("maybe_chunk_residual", lambda x, residual: residual, "CPU")
+    import_module("vllm_ascend.utils")._CUSTOM_OP_ENABLED = False  # torch_npu's ops then stand in for its C++ ones
     return library
 
 
@@ -119,20 +125,21 @@ def build_model(checkpoint, ours_first):
     start_process(ours_first)
 
     from vllm.config import set_current_vllm_config
-    from vllm.distributed import init_distributed_environment, initialize_model_parallel
+    from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     config = EngineArgs(model=str(checkpoint), dtype="float16", enforce_eager=True).create_engine_config()
-    DEVICES["cpu"].install_vllm_ops(config)
+    with set_current_vllm_config(config):
+        DEVICES["cpu"].install_vllm_ops(config)
     _run_on_cpu_tensors()
     if version("triton-ascend") == "3.2.0":
         _complete_interpreter()
 
     with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config):
         init_distributed_environment(1, 0, Path(folder, "store").as_uri(), 0, "gloo")
-        initialize_model_parallel(backend="gloo")
+        ensure_model_parallel_initialized(1, 1, backend="gloo")
         with set_default_torch_dtype(torch.float16):
             model = initialize_model(config)
     torch.manual_seed(0)

@@ -192,7 +192,7 @@ def _qwen3_omni_moe(tokenizer, overrides):
             **token_ids(tokenizer, *VISION_TOKENS, *AUDIO_TOKENS),
         },
     }
-    weights = _in_thinker(_one_weight_per_expert(_random_weights(config["thinker_config"])))
+    weights = _in_thinker(_one_weight_per_expert(_renamed(_random_weights(config), {r"thinker\.": ""})))
     processor = transformers.Qwen3OmniMoeProcessor(
         **_pictures(transformers.Qwen2VLVideoProcessor),
         feature_extractor=_whisper_features(),

@@ -52,5 +52,7 @@ class Npu(Device):
         utils.adapt_patch(is_global_patch=True)
         utils.adapt_patch()
         utils.register_ascend_customop(vllm_config)
-        import_module("vllm_ascend.ascend_config").init_ascend_config(vllm_config)
+        ascend_config = import_module("vllm_ascend.ascend_config").init_ascend_config(vllm_config)
+        if hasattr(utils, "set_weight_prefetch_method"):  # in 0.23, whose RMSNorm and gated MLP ask for it
+            utils.set_weight_prefetch_method(ascend_config.weight_prefetch_config)
         import_module("vllm_ascend.ops.triton.triton_utils").init_device_properties_triton()

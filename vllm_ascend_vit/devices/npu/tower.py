@@ -26,6 +26,11 @@ def _add_layer_norm(residual: Tensor, delta: Tensor, weight: Tensor, bias: Tenso
     return normed, total
 
 
+def _add_rms_norm(residual: Tensor, delta: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    normed, _, total = torch.ops.npu.npu_add_rms_norm(residual, delta, weight, eps)
+    return normed, total
+
+
 def _gelu(x: Tensor) -> Tensor:
     return torch.ops.npu.npu_gelu(x, approximate="tanh")  # npu_fast_gelu is the sigmoid form, which is not Qwen's
 
@@ -36,6 +41,8 @@ def candidates(op: str, spec: TowerSpec) -> list[Candidate]:
             return [Candidate("npu_rotary_mul", _rotary_pack)]
         case "add_layer_norm":
             return [Candidate("npu_add_layer_norm", _add_layer_norm)]
+        case "add_rms_norm":
+            return [Candidate("npu_add_rms_norm", _add_rms_norm)]
         case "gelu":
             return [Candidate("npu_gelu", _gelu)]
     return []

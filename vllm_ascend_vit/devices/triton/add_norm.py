@@ -1,4 +1,4 @@
-"""The residual sum and the LayerNorm after it, in one pass."""
+"""The residual sum and the LayerNorm or RMSNorm after it, in one pass."""
 
 import triton
 import triton.language as tl
@@ -9,7 +9,7 @@ from vllm_ascend_vit.devices.triton.tiles import kernel, load_fp32, wide
 
 
 @kernel
-def add_layer_norm_kernel(
+def add_norm_kernel(
     residual: tl.tensor,
     delta: tl.tensor,
     weight: tl.tensor,
@@ -25,10 +25,12 @@ def add_layer_norm_kernel(
     ROWS: tl.constexpr,
     WIDTH_BLOCK: tl.constexpr,
 ) -> None:
+    """With no bias it is RMSNorm, which does not subtract the mean either."""
     columns = tl.arange(0, WIDTH_BLOCK)[None, :]
     in_row = columns < WIDTH
-    scale, shift = load_fp32(weight + columns, in_row), load_fp32(bias + columns, in_row)
-    counted = in_row.to(tl.float32)
+    scale = load_fp32(weight + columns, in_row)
+    if bias is not None:
+        shift, counted = load_fp32(bias + columns, in_row), in_row.to(tl.float32)
 
     for task in range(tl.program_id(0), tl.cdiv(patches, ROWS), tl.num_programs(0)):
         rows = tl.cast(task * ROWS, tl.int32) + tl.arange(0, ROWS)[:, None]
@@ -39,20 +41,29 @@ def add_layer_norm_kernel(
         tl.store(stream, rounded, mask=mask)
 
         x = rounded.to(tl.float32)
-        centred = (x - tl.sum(x, axis=1)[:, None] / WIDTH) * counted
-        inverse = 1.0 / tl.sqrt(tl.sum(centred * centred, axis=1) / WIDTH + eps)
-        normed = centred * inverse[:, None] * scale + shift
+        if bias is not None:
+            x = (x - tl.sum(x, axis=1)[:, None] / WIDTH) * counted
+        inverse = 1.0 / tl.sqrt(tl.sum(x * x, axis=1) / WIDTH + eps)
+        normed = x * inverse[:, None] * scale
+        if bias is not None:
+            normed += shift
         tl.store(out + rows * wide(out_row, ALIGN) + columns, normed.to(out.dtype.element_ty), mask=mask)
 
 
+def add_rms_norm(
+    launcher: Launcher, residual: Tensor, delta: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    return add_layer_norm(launcher, residual, delta, weight, None, eps)
+
+
 def add_layer_norm(
-    launcher: Launcher, residual: Tensor, delta: Tensor, weight: Tensor, bias: Tensor, eps: float
+    launcher: Launcher, residual: Tensor, delta: Tensor, weight: Tensor, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor]:
     patches, width = residual.shape
     out = residual.new_empty(patches, width)
     rows = launcher.tile_rows(width)
     launcher.launch(
-        add_layer_norm_kernel,
+        add_norm_kernel,
         triton.cdiv(patches, rows),
         residual=residual,
         delta=delta,
