@@ -1,6 +1,6 @@
 """The language model's forward pass with a sharded residual, on the host's own layers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,11 +13,30 @@ from vllm.sequence import IntermediateTensors
 from vllm_ascend_vit.hosts.vllm.sequence_parallel.ops import all_gather, reduce_scatter, shard
 
 
+def run_layers(
+    decoder: Any, embeds: Tensor, attend: Callable[[Any, Tensor], Tensor], deepstack: dict[str, Tensor]
+) -> Tensor:
+    """All layers and the final norm. Call it inside `Sums.left_partial`."""
+    layers, tokens = decoder.layers, embeds.shape[0]
+    residual = shard(embeds)  # [tokens / ranks, hidden], as is `rows`
+    whole = layers[0].input_layernorm(embeds)  # [tokens, hidden], as is `partial`
+    for index, layer in enumerate(layers):
+        partial = attend(layer, whole)
+        rows, residual = layer.post_attention_layernorm(reduce_scatter(partial), residual)
+
+        partial = layer.mlp(all_gather(rows, tokens))
+        next_norm = layers[index + 1].input_layernorm if index + 1 < len(layers) else decoder.norm
+        features = deepstack.get(f"deepstack_input_embeds_{index}")
+        rows, residual = next_norm(reduce_scatter(partial, features), residual)
+        whole = all_gather(rows, tokens)
+    return whole
+
+
 @support_torch_compile(
     dynamic_arg_dims={"input_ids": 0, "positions": -1, "inputs_embeds": 0, "deepstack_input_embeds": 0}
 )
 class ShardedDecoder(nn.Module):
-    """Call it as the decoder, inside `Sums.left_partial`. vLLM compiles it apart from the decoder's own graph."""
+    """`run_layers` with the decoder's signature. vLLM compiles it apart from the decoder's own graph."""
 
     def __init__(self, *, vllm_config: VllmConfig, decoder: Any) -> None:
         super().__init__()
@@ -31,23 +50,9 @@ class ShardedDecoder(nn.Module):
         inputs_embeds: Tensor | None = None,
         deepstack_input_embeds: IntermediateTensors | None = None,
     ) -> Tensor:
-        layers = self.decoder.layers
         embeds = self.decoder.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
         deepstack = {} if deepstack_input_embeds is None else deepstack_input_embeds.tensors
-        tokens = embeds.shape[0]
-
-        residual = shard(embeds)  # [tokens / ranks, hidden], as is `rows`
-        whole = layers[0].input_layernorm(embeds)  # [tokens, hidden], as is `partial`
-        for index, layer in enumerate(layers):
-            partial = layer.self_attn(positions=positions, hidden_states=whole)
-            rows, residual = layer.post_attention_layernorm(reduce_scatter(partial), residual)
-
-            partial = layer.mlp(all_gather(rows, tokens))
-            next_norm = layers[index + 1].input_layernorm if index + 1 < len(layers) else self.decoder.norm
-            features = deepstack.get(f"deepstack_input_embeds_{index}")
-            rows, residual = next_norm(reduce_scatter(partial, features), residual)
-            whole = all_gather(rows, tokens)
-        return whole
+        return run_layers(self.decoder, embeds, lambda layer, x: layer.self_attn(positions, x), deepstack)
 
 
 class Sums:

@@ -3,7 +3,9 @@
 from typing import Any
 
 import vllm.envs
+from transformers.models.llama import modeling_llama
 from vllm.config import CompilationMode, VllmConfig
+from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.models.llama import LlamaDecoderLayer, LlamaModel
 from vllm.model_executor.models.qwen3 import Qwen3DecoderLayer, Qwen3Model
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeDecoderLayer, Qwen3MoeModel
@@ -11,8 +13,8 @@ from vllm.model_executor.models.qwen3_moe import Qwen3MoeDecoderLayer, Qwen3MoeM
 from vllm_ascend_vit.hosts.vllm.obstacles import device_obstacle
 from vllm_ascend_vit.hosts.vllm.sequence_parallel.forward import Sums
 
-DECODERS = (LlamaModel, Qwen3Model, Qwen3MoeModel)
-_LAYERS = (LlamaDecoderLayer, Qwen3DecoderLayer, Qwen3MoeDecoderLayer)
+DECODERS = (LlamaModel, Qwen3Model, Qwen3MoeModel, modeling_llama.LlamaModel)
+_LAYERS = (LlamaDecoderLayer, Qwen3DecoderLayer, Qwen3MoeDecoderLayer, modeling_llama.LlamaDecoderLayer)
 _SPECULATION_WITHOUT_A_MODEL = ("ngram", "ngram_gpu", "suffix")
 
 
@@ -64,11 +66,13 @@ def _layer_obstacle(decoder: Any, vllm_config: VllmConfig) -> str | None:
             return f"{type(layer).__name__} has a forward pass of its own"
         if "forward" in vars(layer):
             return "the layers' forward pass is wrapped, as it is to offload weights"
+        if not isinstance(layer.input_layernorm, RMSNorm):
+            return f"{type(layer.input_layernorm).__name__} does not add the residual as vLLM's RMSNorm does"
     sums, parallel = Sums(decoder), vllm_config.parallel_config
     for linear in sums.linears:
         if replacement := getattr(linear, "custom_op", None):
             return f"vllm-ascend sums {linear.prefix} in its own way ({type(replacement).__name__})"
-        if not linear.reduce_results or linear.tp_size != parallel.tensor_parallel_size:
+        if not getattr(linear, "reduce_results", False) or linear.tp_size != parallel.tensor_parallel_size:
             return f"{linear.prefix} does not end in an all-reduce"
     if sums.expert_runners and parallel.use_sequence_parallel_moe:
         return "the host's own, around the experts, is on"

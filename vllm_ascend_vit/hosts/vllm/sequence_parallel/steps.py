@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from torch import Tensor
+from transformers import PreTrainedModel
 from vllm.compilation.backends import set_model_tag
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.forward_context import get_forward_context
@@ -30,34 +30,37 @@ def route_steps(decoder: Any, vllm_config: VllmConfig, threshold: int) -> None:
 
 @cache
 def _routed(base: Any) -> type:
-    def call(self: Any, *arguments: Any, **options: Any) -> Tensor:
+    def call(self: Any, *arguments: Any, **options: Any) -> Any:
         return self.step_router(base.__call__, self, *arguments, **options)
 
     return type(base.__name__, (base,), {"__call__": call, "__module__": __name__})
+
+
+def _sharded_form(decoder: Any) -> tuple[type, str]:
+    """The class that is called as this decoder is, and its name for the positions."""
+    if not isinstance(decoder, PreTrainedModel):
+        return ShardedDecoder, "positions"
+    from vllm_ascend_vit.hosts.vllm.sequence_parallel.transformers_backend import ShardedTransformersDecoder
+
+    return ShardedTransformersDecoder, "position_ids"
 
 
 class _Router:
     """Not a module, so that loaders and adapters find each weight once, under its own name."""
 
     def __init__(self, decoder: Any, vllm_config: VllmConfig, threshold: int) -> None:
+        sharded_class, self._positions_name = _sharded_form(decoder)
         with set_model_tag("sequence_parallel"):  # its folder in the compile cache
-            self._sharded = ShardedDecoder(vllm_config=vllm_config, decoder=decoder)
+            self._sharded = sharded_class(vllm_config=vllm_config, decoder=decoder)
+        self._sharded.do_not_compile |= decoder.do_not_compile  # as with a rotary that rescales as it runs
         self._sums, self._threshold = Sums(decoder), threshold
         self._attention_name = decoder.layers[0].self_attn.attn.layer_name
         speculation = vllm_config.speculative_config
         self._longest_decode = 1 + (speculation.num_speculative_tokens if speculation else 0)
         self._started = False
 
-    def __call__(
-        self,
-        stock: Callable[..., Tensor],
-        decoder: Any,
-        input_ids: Tensor | None,
-        positions: Tensor,
-        *arguments: Any,
-        **options: Any,
-    ) -> Tensor:
-        arguments = (input_ids, positions, *arguments)
+    def __call__(self, stock: Callable[..., Any], decoder: Any, *arguments: Any, **options: Any) -> Any:
+        positions = arguments[1] if len(arguments) > 1 else options[self._positions_name]
         first, self._started = not self._started, True
         if first and not get_forward_context().attn_metadata:
             self._warm_up(arguments, options)
@@ -65,7 +68,7 @@ class _Router:
             return self._run_sharded(arguments, options)
         return stock(decoder, *arguments, **options)
 
-    def _run_sharded(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+    def _run_sharded(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         with self._sums.left_partial():
             return self._sharded(*arguments, **options)
 
