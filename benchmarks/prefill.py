@@ -1,0 +1,115 @@
+"""Prefill through `vllm serve -tp 2` with sequence parallelism off and on: Qwen3's layer widths, random weights."""
+
+from collections import Counter
+from contextlib import ExitStack
+from enum import Enum
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Annotated
+
+import typer
+from rich.table import Table
+from transformers import Qwen3Config
+
+from tests.support.checkpoints import make_processor
+from tests.support.server import MODEL_NAME, ROOT, Server, serve
+from vllm_ascend_vit.cli.options import duration, number_columns, results
+from vllm_ascend_vit.measuring.harness import take_turns
+
+RANKS = 2
+TOKEN_COUNTS = [256, 512, 1024, 2048, 4096, 8192]
+# Counts up to this get all the rounds. Longer ones are slower and steadier, and get fewer.
+FULL_ROUNDS_UP_TO = 2048
+FEWEST_ROUNDS = 3
+PROFILE_ROWS = 16
+
+
+class Model(str, Enum):
+    small = "qwen3-0.6b"
+    medium = "qwen3-1.7b"  # also the language model of Qwen3-VL-2B
+
+
+WIDTHS = {
+    Model.small: {"hidden_size": 1024, "intermediate_size": 3072},
+    Model.medium: {"hidden_size": 2048, "intermediate_size": 6144},
+}
+
+
+def write_model(folder: Path, model: Model, layers: int) -> None:
+    """No weights: vLLM's dummy loader draws them. The vocabulary is small, as its cost would not shrink with depth."""
+    tokenizer = make_processor().tokenizer
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+    config = Qwen3Config(**WIDTHS[model], **heads, num_hidden_layers=layers, vocab_size=len(tokenizer))
+    config.architectures = ["Qwen3ForCausalLM"]
+    config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def prefill(server: Server, tokens: int) -> float:
+    prompt = [index % 200 for index in range(tokens)]
+    start = perf_counter()
+    server.post("/v1/completions", model=MODEL_NAME, prompt=prompt, max_tokens=1, temperature=0)
+    return perf_counter() - start
+
+
+def latencies(servers: dict[str, Server], token_counts: list[int], rounds: int) -> Table:
+    table = Table(*number_columns("tokens", "off", "spread", "on", "spread", "change"), box=None)
+    for tokens in token_counts:
+        requests = {side: partial(prefill, server, tokens) for side, server in servers.items()}
+        take_turns(requests, rounds=1)  # oneDNN prepares each new shape
+        turns = min(rounds, max(FEWEST_ROUNDS, int(rounds * (FULL_ROUNDS_UP_TO / tokens) ** 2)))
+        off, on = take_turns(requests, turns).values()
+        cells = [cell for side in (off, on) for cell in (duration(side.median), f"{side.spread:.0%}")]
+        table.add_row(f"{tokens:,}", *cells, f"{on.median / off.median - 1:+.1%}")
+    return table
+
+
+def profile_of(server: Server, tokens: int) -> Counter[str]:
+    """Seconds in each operator itself, as a mean over the ranks."""
+    prefill(server, tokens)
+    server.post("/collective_rpc", method="start_timing_ops")
+    prefill(server, tokens)
+    ranks = server.post("/collective_rpc", method="stop_timing_ops")["results"]
+    return sum((Counter({name: seconds / RANKS for name, seconds in rank.items()}) for rank in ranks), Counter())
+
+
+def profiles(servers: dict[str, Server], tokens: int) -> Table:
+    off, on = (profile_of(server, tokens) for server in servers.values())
+    table = Table(f"operator, {tokens:,} tokens", *number_columns("off", "on"), box=None)
+    for name, _ in (off | on).most_common(PROFILE_ROWS):
+        table.add_row(name, duration(off[name]), duration(on[name]))
+    table.add_row("all operators", duration(off.total()), duration(on.total()))
+    return table
+
+
+def main(
+    model: Model = Model.small,
+    layers: int = 3,
+    tokens: Annotated[list[int], typer.Option(help="May be repeated.")] = TOKEN_COUNTS,
+    rounds: int = 15,
+    compiled: bool = False,
+    profile: Annotated[int | None, typer.Option(help="Also time each operator, at this many tokens.")] = None,
+) -> None:
+    counts = [*tokens, *([profile] if profile else [])]
+    longest = max(counts) + 1
+    arguments = ["--load-format", "dummy", "--dtype", "bfloat16", "--no-enable-prefix-caching"]
+    arguments += ["--max-model-len", longest, "--max-num-batched-tokens", longest]
+    arguments += ["--worker-extension-cls", "benchmarks.op_timer.OpTimer"]
+    off = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)}
+    on = off | {"VLLM_ASCEND_VIT_SP_MIN_TOKENS": str(min(counts))}
+    with TemporaryDirectory() as folder, ExitStack() as stack:
+        write_model(Path(folder), model, layers)
+        start = partial(serve, folder, tp=RANKS, compiled=compiled, args=arguments, timeout=1200)
+        servers = {"off": stack.enter_context(start(env=off)), "on": stack.enter_context(start(env=on))}
+        if "our prefill" not in servers["on"].log:
+            raise RuntimeError(f"sequence parallelism did not turn on:\n{servers['on'].log}")
+        results.print(f"{model.value}, {layers} layers, {RANKS} ranks, bfloat16, {'compiled' if compiled else 'eager'}")
+        results.print(latencies(servers, tokens, rounds))
+        if profile:
+            results.print(profiles(servers, profile))
+
+
+if __name__ == "__main__":
+    typer.run(main)
