@@ -1,6 +1,7 @@
 """vLLM's real config, loader and model classes on two ranks, with no server: when the stock path stays, and why."""
 
 import os
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -27,6 +28,7 @@ def on_two_ranks():
     """Each rank's `function(engine)`, for a model loaded with this setting and these engine arguments."""
 
     def on_rank(rank, function, checkpoint, setting, options):
+        import_module("vllm_cpu_stand_in.experts")  # as its worker would
         os.environ[SETTING] = setting
         settings.cache_clear()
         with loaded(checkpoint, **options) as engine:
@@ -93,7 +95,7 @@ def _set(path, value):
 
 def _own_layer_class(patch, config, decoder):
     layer = decoder.layers[0]
-    layer.__class__ = type("ScaledLayer", (type(layer),), {"forward": lambda self: None})
+    patch.setattr(layer, "__class__", type("ScaledLayer", (type(layer),), {"forward": lambda self: None}))
 
 
 def _speculation(method):
@@ -114,7 +116,7 @@ CHANGES = {
     "compilation mode 1": _set("config.compilation_config.mode", 1),
     "VLLM_BATCH_INVARIANT": lambda patch, config, decoder: patch.setenv("VLLM_BATCH_INVARIANT", "1"),
     "o_proj does not end in an all-reduce": _set("layer.self_attn.o_proj.reduce_results", False),
-    "to offload weights": _set("layer.forward", print),
+    "to offload weights": lambda patch, config, decoder: patch.setitem(vars(decoder.layers[0]), "forward", print),
     "Identity does not add the residual": _set("layer.input_layernorm", torch.nn.Identity()),
     "ScaledLayer has a forward pass of its own": _own_layer_class,
 }
@@ -128,12 +130,19 @@ def decide_after(engine, change, min_tokens=16):
         return shard_long_steps(engine.model, engine.config, min_tokens)
 
 
-@pytest.mark.parametrize("reason", CHANGES)
-def test_a_feature_that_it_cannot_keep_right_is_named(on_two_ranks, moe, reason):
-    def decide(engine):
-        return decide_after(engine, CHANGES[reason]), is_routed(engine)
+@pytest.fixture(scope="module")
+def decisions(on_two_ranks, moe):
+    """Each rank's decision after each change, all on one model."""
 
-    for (ours, detail), routed in on_two_ranks(decide, moe, ""):
+    def decide(engine):
+        return {reason: (*decide_after(engine, change), is_routed(engine)) for reason, change in CHANGES.items()}
+
+    return on_two_ranks(decide, moe, "")
+
+
+@pytest.mark.parametrize("reason", CHANGES)
+def test_a_feature_that_it_cannot_keep_right_is_named(decisions, reason):
+    for ours, detail, routed in (on_rank[reason] for on_rank in decisions):
         assert reason in detail
         assert not ours
         assert not routed
