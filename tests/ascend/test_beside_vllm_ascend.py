@@ -24,6 +24,7 @@ from vllm_ascend_vit.devices import DEVICES
 from vllm_ascend_vit.devices.base import MropeSpec
 from vllm_ascend_vit.devices.npu.mrope import VLLM_ASCEND_OP
 from vllm_ascend_vit.hosts.transformers.checkpoint import load_tower
+from vllm_ascend_vit.settings import settings
 
 LARGE_BLOCKS = {"depth": 2, "num_heads": 16, "hidden_size": 1152, "intermediate_size": 4304}
 GRIDS = [[1, 6, 10], [2, 4, 2]]
@@ -46,14 +47,21 @@ at_one_start = pytest.mark.parametrize("start", [STARTS["ours-first-padded"]], i
 model = peer_run = model_of = None  # in the worker
 
 
+def pin_kernels(start, rotary_pack):
+    norms = "add_layer_norm=npu_add_layer_norm,add_rms_norm=npu_add_rms_norm"
+    pins = f"attention={start.attention},rotary_pack={rotary_pack},{norms},gelu=npu_gelu,mrope=triton"
+    os.environ["VLLM_ASCEND_VIT_KERNELS"] = pins
+    settings.cache_clear()
+
+
 def start_worker(checkpoint, start):
     global model, peer_run, model_of
-    vendor = f"attention={start.attention},add_layer_norm=npu_add_layer_norm,add_rms_norm=npu_add_rms_norm"
-    os.environ["VLLM_ASCEND_VIT_KERNELS"] = f"{vendor},gelu=npu_gelu,rotary_pack=triton,mrope=triton"
+    pin_kernels(start, rotary_pack="triton")
     start_process(start.ours_first)
     peer_run = run_peer(load_tower(checkpoint, torch.float16, torch.device("cpu")), pixels_for(GRIDS), GRIDS)
     model_of = cache(lambda folder: build_model(folder, start.ours_first))
     model = model_of(checkpoint)
+    pin_kernels(start, rotary_pack="npu_rotary_mul")  # for the other families: an interpreted self-check is slow
 
 
 @pytest.fixture(scope="module")

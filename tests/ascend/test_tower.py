@@ -2,7 +2,6 @@
 
 import os
 from contextlib import contextmanager
-from copy import deepcopy
 from unittest.mock import patch
 
 import pytest
@@ -19,8 +18,8 @@ from vllm_ascend_vit.ranks import RankPool
 from vllm_ascend_vit.settings import settings
 
 GRIDS = [[1, 6, 10], [3, 4, 2], [1, 2, 2]]
-VENDOR = "rotary_pack=npu_rotary_mul,add_layer_norm=npu_add_layer_norm,add_rms_norm=npu_add_rms_norm,gelu=npu_gelu"
-TRITON = "rotary_pack=triton,add_layer_norm=triton,add_rms_norm=triton,gelu=npu_gelu"
+VENDOR = "rotary_pack=npu_rotary_mul,add_layer_norm=npu_add_layer_norm,gelu=npu_gelu"
+TRITON = "rotary_pack=triton,add_layer_norm=triton,gelu=npu_gelu"
 PADDED, UNPADDED = "attention=npu_fused_infer_attention_score", "attention=npu_fusion_attention"
 
 
@@ -78,15 +77,6 @@ def test_matches_transformers(pool, checkpoint, ranks, plan, dtype, kernels):
 BATCHES = {"visual": [[1, 10, 4], [2, 2, 4]], "audio_tower": [330]}
 
 
-@pytest.fixture(scope="module", params=["Qwen3.5 0.8B", "Qwen2.5-VL", "Omni audio"])
-def family_tower(request, tmp_path_factory):
-    """One of each kind, with its real heads. Qwen3-Omni sees as Qwen3-VL does, and Qwen3-ASR hears as Qwen3-Omni."""
-    tower = TOWERS[request.param]
-    model = load_model(tower_checkpoint(tmp_path_factory.mktemp("model"), tower), tower.family)
-    [module] = [module for name, module in model.named_modules() if name.endswith(tower.attribute)]
-    return module, *tower_inputs(tower, BATCHES[tower.attribute])
-
-
 @torch.no_grad()
 def embed(module, values, sizes):
     output = module(values.to(module.dtype), sizes)
@@ -100,17 +90,27 @@ def embed_accelerated(rank, module, values, sizes, kernels):
             return embed(module, values, sizes), set(observer.ops), len(observer.exchanges())
 
 
+# One tower of each kind: Qwen3-Omni sees as Qwen3-VL does, and Qwen3-ASR hears as Qwen3-Omni. Interpreting Triton is
+# slow, so our kernels meet these heads in test_kernels.py, but for the norm that Qwen3-VL doesn't have.
 @pytest.mark.parametrize(
-    ("dtype", "attention", "others"),
-    [(torch.float32, UNPADDED, TRITON), (torch.bfloat16, PADDED, VENDOR)],
-    ids=["unpadded-triton", "padded-vendor"],
+    ("name", "dtype", "attention", "rms_norm"),
+    [
+        ("Qwen3.5 0.8B", torch.bfloat16, PADDED, "npu_add_rms_norm"),
+        ("Qwen2.5-VL", torch.float32, UNPADDED, "triton"),
+        ("Qwen2.5-VL", torch.bfloat16, PADDED, "npu_add_rms_norm"),
+        ("Omni audio", torch.float32, UNPADDED, "npu_add_rms_norm"),
+    ],
+    ids=str,
 )
-def test_other_families_match_transformers_on_two_ranks(pool, family_tower, dtype, attention, others):
-    exact, *inputs = family_tower
-    module, truth = deepcopy(exact).to(dtype), embed(exact, *inputs)
-    allowed = allowed_error(truth, embed(module, *inputs))
-    for embeddings, ops, exchanges in pool.run(embed_accelerated, module, *inputs, f"{attention},{others}"):
+def test_other_families_match_transformers_on_two_ranks(pool, tmp_path, name, dtype, attention, rms_norm):
+    tower = TOWERS[name]
+    model = load_model(tower_checkpoint(tmp_path, tower), tower.family)
+    [module] = [module for path, module in model.named_modules() if path.endswith(tower.attribute)]
+    inputs = tower_inputs(tower, BATCHES[tower.attribute])
+    truth = embed(module, *inputs)
+    allowed = allowed_error(truth, embed(module.to(dtype), *inputs))
+    kernels = f"{attention},{VENDOR},add_rms_norm={rms_norm}"
+    for embeddings, ops, exchanges in pool.run(embed_accelerated, module, *inputs, kernels):
         assert relative_error(embeddings, truth) < allowed
-        assert attention.replace("attention=", "npu::") in ops
-        assert any(op.startswith("npu::npu_add_") for op in ops) == (others == VENDOR)
+        assert {attention.replace("attention=", "npu::"), "npu::npu_rotary_mul"} <= ops
         assert exchanges
