@@ -1,6 +1,7 @@
 import json
 
 import torch
+from transformers import LlamaConfig
 
 from tests.support.towers import our_tower
 from vllm_ascend_vit.measuring.contenders import Contender, stock_transformers, vision_tower
@@ -42,3 +43,11 @@ def test_contenders_take_turns_in_a_rotating_order():
     order = []
     take_turns({name: lambda name=name: order.append(name) or 1.0 for name in "abc"}, rounds=3)
     assert "".join(order) == "abcbcacab"
+
+
+def test_the_break_even_count_is_found_for_a_text_only_model(command, tmp_path):
+    LlamaConfig(hidden_size=64).save_pretrained(tmp_path)
+    report = json.loads(command("bench", "--break-even", "--model", tmp_path, "--ranks", 2, "--json").out)
+    assert report["hidden_size"] == 64
+    assert report["break_even_tokens"] in [None, *(row["tokens"] for row in report["seconds"])]
+    assert "takes no batch" in command("bench", "--break-even", "--ranks", 2, "--image", "64x64").error

@@ -26,7 +26,8 @@ def device(rank: Rank, name: str) -> Finding:
 
 
 def host(rank: Rank, name: str) -> Finding:
-    import_module("vllm_ascend_vit.hosts.transformers")
+    kind = import_module("vllm_ascend_vit.hosts.transformers.models").MODEL_TYPES["qwen3_vl"]
+    kind.load(kind.rotary)
     return Finding(name, "transformers' Qwen3-VL loads")
 
 

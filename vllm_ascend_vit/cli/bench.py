@@ -8,6 +8,7 @@ from rich.table import Table
 from typer import Option
 
 from vllm_ascend_vit.cli import options
+from vllm_ascend_vit.cli.break_even import break_even as show_break_even
 from vllm_ascend_vit.cli.options import Dtype, duration, number_columns, results
 
 if TYPE_CHECKING:
@@ -22,11 +23,18 @@ def bench(
     ranks: options.RanksOption = 1,
     rounds: Annotated[int, Option(min=1, help="Timed turns for each contender.")] = 3,
     depth: Annotated[int | None, Option(min=1, help="Cut the tower to this many blocks, for a quicker run.")] = None,
+    break_even: Annotated[
+        bool, Option("--break-even", help="Instead, find from how many tokens sequence parallelism pays.")
+    ] = False,
     device: options.DeviceOption = None,
     dtype: options.DtypeOption = Dtype.bfloat16,
     json: options.JsonOption = False,
 ) -> None:
     """Time our tower beside the installed peers, with random weights of the model's shape."""
+    if break_even:
+        if images or videos or audio or depth:
+            raise ValueError("--break-even times the language model, so it takes no batch and no --depth")
+        return show_break_even(options.hidden_size_of(model), ranks, rounds, device, dtype, json)
     shape, grids = options.batch_of(model, images, videos, audio)
     shape = shape.cut_to(min(depth or shape.depth, shape.depth))
 

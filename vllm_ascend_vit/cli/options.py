@@ -67,6 +67,15 @@ def shape_of(model: str, audio: bool = False) -> TowerShape:
     return shapes[-1 if audio else 0]
 
 
+def hidden_size_of(model: str) -> int:
+    """Of the language model, which is as wide as a tower's tokens."""
+    if model.lower() in BUILT_IN_SHAPES | BUILT_IN_AUDIO_SHAPES:
+        return shape_of(model).out_size
+    from vllm_ascend_vit.hosts.transformers.config import hidden_size
+
+    return hidden_size(model)
+
+
 def batch_of(
     model: str, images: list[str] | None, videos: list[str] | None, audio: list[str] | None
 ) -> tuple[TowerShape, list[Grid]]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from vllm_ascend_vit.hosts.transformers.config import Model, load_config
@@ -33,7 +34,7 @@ def load_tower(model: Model, dtype: torch.dtype, device: torch.device, which: st
     return tower
 
 
-def empty_tower(kind: Any, config: Any, device: torch.device) -> Any:
+def empty_tower(kind: type[PreTrainedModel], config: Any, device: torch.device) -> Any:
     """A tower for inference, waiting for a state dict to be assigned."""
     with torch.device("meta"):
         tower = kind._from_config(config, attn_implementation="sdpa")

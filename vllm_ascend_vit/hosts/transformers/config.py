@@ -24,11 +24,25 @@ class Config(NamedTuple):
         return self.towers[name]
 
 
-def load_config(model: Model) -> Config:
+def _fields(model: Model) -> dict[str, Any]:
     path = Path(model)
     if (path.is_absolute() or path.exists() or str(model).startswith(".")) and not (path / "config.json").is_file():
         raise FileNotFoundError(f"{model} is not a checkpoint folder: it has no config.json")
-    fields, _ = PreTrainedConfig.get_config_dict(model)
+    return PreTrainedConfig.get_config_dict(model)[0]
+
+
+def hidden_size(model: Model) -> int:
+    """Of the language model, whether or not there is a tower."""
+    fields = _fields(model)
+    for section in ("thinker_config", "text_config"):
+        fields = fields.get(section, fields)
+    if "hidden_size" not in fields:
+        raise ValueError(f"{model}'s config.json gives no hidden_size")
+    return fields["hidden_size"]
+
+
+def load_config(model: Model) -> Config:
+    fields = _fields(model)
     model_type = fields.get("model_type")
     if model_type not in MODEL_TYPES:
         raise ValueError(f"{model} is a {model_type} model; supported are {', '.join(MODEL_TYPES)}")
