@@ -32,14 +32,19 @@ def main(
     shape = shape.cut_to(depth or shape.depth)
     batches = {size: options.grids_of([size], None, shape) for size in images or ([] if videos else SIZES)}
     batches |= {f"video {size}": options.grids_of(None, [size], shape) for size in videos or []}
-    contenders = [Contender("ours", 1, vision_tower), *installed(shape, 2), Contender("OpenVINO", 1, openvino_tower)]
+    contenders = [Contender("ours", 1, vision_tower), *installed(shape, 2)]
+    if shape.family == "qwen3_vl":
+        contenders.append(Contender("OpenVINO", 1, openvino_tower))
     peak, found = peak_flops(), {}
     results.print(f"{model}, {shape.depth} blocks. Peak: {peak / 1e9:.0f} GFLOP/s")
     with race([one for one in contenders if one.name not in (skip or [])], shape, torch.bfloat16, "cpu") as ready:
         for name, grids in batches.items():
             found[name] = ready.run(grids, rounds)
             lengths = [height * width for frames, height, width in grids for _ in range(frames)]
-            flops = sum(n * (2 * shape.weights_per_patch + 4 * n * shape.width * shape.depth) for n in lengths)
+            keys = [n * shape.full_blocks + len(shape.window_blocks) * shape.window_side**2 for n in lengths]
+            flops = sum(
+                n * (2 * shape.weights_per_patch + 4 * k * shape.width) for n, k in zip(lengths, keys, strict=True)
+            )
             share = flops / found[name][0].timing.median / peak
             results.print(f"\n{name}: {sum(lengths):,} patches; ours at {share:.0%} of peak", as_table(found[name]))
     if plot:

@@ -76,7 +76,7 @@ def test_truncated_weights(copy):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda weight: None, r"lacks 1 of the vision tower's weights, such as visual\.blocks\.1\.attn\.proj\.weight"),
+        (lambda weight: None, r"lacks 1 of the tower's weights, such as visual\.blocks\.1\.attn\.proj\.weight"),
         (lambda weight: weight.to(torch.float8_e4m3fn), "is quantised"),
         (lambda weight: weight[1:], r"has shape \[287, 288\], but config\.json implies \[288, 288\]"),
     ],
