@@ -98,10 +98,18 @@ def mrope(candidate: Candidate, spec: MropeSpec, rows: int, inputs: Inputs) -> l
     sizes = [heads * spec.head_size for heads in (spec.query_heads, spec.key_heads, spec.key_heads)]
     qkv = inputs.normal(rows, sum(sizes), dtype=spec.dtype)
 
-    def call(positions: Tensor, offset: float, in_place: bool) -> Call:
+    def call(positions: Tensor, offset: float, in_place: bool, gated: bool = False) -> Call:
         query, key, value = qkv.clone().split(sizes, dim=1)
+        if gated:  # as in Qwen3.5, a gate follows each head
+            heads = query.unflatten(1, (spec.query_heads, spec.head_size))
+            query = torch.stack([heads, -heads], dim=2)[:, :, 0]
         options = (table, spec.head_size, list(spec.sections), spec.interleaved, *weights, offset, 1e-6, in_place)
         return lambda: [*candidate.run(positions, query, key, *options), value]
 
     usual = positions if spec.sections else positions[0]
-    return [call(usual, 0.0, in_place=False), call(usual, 1.0, in_place=True), call(positions[1], 0.0, in_place=False)]
+    return [
+        call(usual, 0.0, in_place=False),
+        call(usual, 1.0, in_place=True),
+        call(positions[1], 0.0, in_place=False),
+        call(usual, 1.0, in_place=False, gated=True),
+    ]
