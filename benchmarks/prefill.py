@@ -6,7 +6,7 @@ from enum import Enum
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Annotated
 
 import typer
@@ -24,6 +24,8 @@ TOKEN_COUNTS = [256, 512, 1024, 2048, 4096, 8192]
 FULL_ROUNDS_UP_TO = 2048
 FEWEST_ROUNDS = 3
 PROFILE_ROWS = 16
+# vLLM's workers poll for a second after their last step, on the cores that the other server is about to use.
+SPIN_SECONDS = 1.1
 
 
 class Model(str, Enum):
@@ -49,6 +51,7 @@ def write_model(folder: Path, model: Model, layers: int) -> None:
 
 def prefill(server: Server, tokens: int) -> float:
     prompt = [index % 200 for index in range(tokens)]
+    sleep(SPIN_SECONDS)
     start = perf_counter()
     server.post("/v1/completions", model=MODEL_NAME, prompt=prompt, max_tokens=1, temperature=0)
     return perf_counter() - start
