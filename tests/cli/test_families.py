@@ -1,14 +1,17 @@
 """`plan`, `bench`, `verify` and `encode`'s input, for the other families."""
 
 import json
+import shutil
+import subprocess
+import sys
 from functools import cache
 
 import numpy as np
 import pytest
 import soundfile
 from PIL import Image
-from transformers import AutoProcessor, WhisperFeatureExtractor
-from transformers.video_utils import load_video
+from transformers import AutoProcessor, Qwen2VLVideoProcessor, WhisperFeatureExtractor
+from transformers.video_utils import VideoMetadata, load_video
 
 from tests.support.families import FAMILIES, ORIGINAL_ASR, family_checkpoint
 from tests.support.videos import moving_pictures, write_video
@@ -135,3 +138,39 @@ def test_a_video_is_sized_frame_by_frame_as_transformers_does(checkpoints, tmp_p
     pixels, grid = read_media(path, load_processors(checkpoints(family)))
     assert grid.tolist() == wanted["video_grid_thw"].tolist()
     assert (pixels - wanted["pixel_values_videos"]).abs().mean() < 0.005
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {},
+        {"min_pixels": 3136, "max_pixels": 12845056, "patch_size": 14},
+        {"size": {"shortest_edge": 4000, "longest_edge": 90000}, "min_pixels": None, "max_pixels": 50000},
+        {"size": {"min_pixels": 1, "max_pixels": 2}, "min_pixels": 3136, "max_pixels": 50000, "max_frames": 9},
+    ],
+    ids=["defaults", "older names", "both names", "older names in size"],
+)
+def test_qwen2_vl_video_rules_are_those_of_transformers(checkpoints, tmp_path, saved):
+    folder = shutil.copytree(checkpoints("qwen2_5_vl"), tmp_path / "model")
+    (folder / "video_preprocessor_config.json").write_text(json.dumps(saved))
+    ours, stock = load_processors(folder), Qwen2VLVideoProcessor.from_pretrained(folder)
+    assert ours.rules()["pixel budgets"][1] == (stock.size["shortest_edge"], stock.size["longest_edge"])
+    assert np.array_equal(ours.rules()["normalisation"][1], (stock.image_mean, stock.image_std))
+    for fps in (1, 24, 29.97):
+        for frames in (*range(2, 400), 20_000):
+            wanted = stock.sample_frames(VideoMetadata(total_num_frames=frames, fps=fps), fps=2)
+            # Its float step sometimes gives one more index, which is past the last frame.
+            assert ours.sample(frames, fps) == wanted[wanted < frames].tolist()
+
+
+def test_videos_are_read_without_torchvision(checkpoints, tmp_path):
+    path = write_video(tmp_path / "a.mp4", moving_pictures(40))
+    models = [checkpoints("qwen2_5_vl"), checkpoints("qwen3_5")]
+    program = (
+        "import pathlib, sys; sys.modules['torchvision'] = None;"
+        "from vllm_ascend_vit.media import load_processors, read_media;"
+        "print([read_media(pathlib.Path(sys.argv[1]), load_processors(model))[1].tolist() for model in sys.argv[2:]])"
+    )
+    ran = subprocess.run([sys.executable, "-c", program, path, *models], capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    assert json.loads(ran.stdout) == [read_media(path, load_processors(model))[1].tolist() for model in models]

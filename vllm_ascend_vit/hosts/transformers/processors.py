@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 from PIL.Image import Image
+from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize as resize_frame
-from transformers.models.qwen2_vl.video_processing_qwen2_vl import Qwen2VLVideoProcessor
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoProcessor, smart_resize
 from transformers.video_utils import VideoMetadata
 
@@ -22,13 +22,32 @@ from vllm_ascend_vit.planning.plan import Grid
 _FPS = 2  # what Qwen recommends, for the checkpoints that name no rate
 
 
+class _Qwen2VLVideoRules(Qwen3VLVideoProcessor):
+    """The defaults and the sampling of transformers' Qwen2VLVideoProcessor, whose module imports torchvision."""
+
+    image_mean, image_std = OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+    patch_size = 14
+
+    def __init__(self, size: dict[str, int] | None = None, **settings: Any) -> None:
+        size = size or {"shortest_edge": 128 * 28**2, "longest_edge": 768 * 28**2}
+        older_names = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
+        budget = {name: settings.pop(older, None) or size[name] for name, older in older_names.items()}
+        super().__init__(size=budget, **settings)
+
+    def sample_frames(self, metadata: VideoMetadata) -> np.ndarray:
+        total = metadata.total_num_frames
+        count = len(super().sample_frames(metadata))
+        count -= count % self.temporal_patch_size
+        return np.arange(count) * total // count
+
+
 class Processors:
     def __init__(self, model: Model) -> None:
         config = load_config(model)
         config.tower(VISION, model)
         self._as_a_whole = config.kind.sizes_video_as_a_whole
         self._image: Any = Qwen2VLImageProcessorPil.from_pretrained(model)
-        video = Qwen3VLVideoProcessor if self._as_a_whole else Qwen2VLVideoProcessor
+        video = Qwen3VLVideoProcessor if self._as_a_whole else _Qwen2VLVideoRules
         self._video: Any = video.from_pretrained(model)
         self._video.fps = self._video.fps or _FPS
 
