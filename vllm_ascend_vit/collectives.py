@@ -172,38 +172,26 @@ def reduce_scatter(x: Tensor, group: ProcessGroup | None) -> Tensor:
         _reduce_scatter(shard, _padded(x, ranks * length).contiguous(), group=group)
         return shard
 
-    parts = _split(x.contiguous(), length, ranks)
-    own = parts[rank]
-    total, padding = shard[: len(own)], shard[len(own) :]
-    others = [torch.empty_like(own) for _ in range(ranks - 2)]
-    landings = [total, *others]
-    landings.insert(rank, own)
-    _swap_with_peers(parts, landings, group)
-    for part in (*others, own):
-        total += part
-    padding.zero_()
+    # On gloo, an all-to-all takes half as long as the same messages sent one by one.
+    rows = [len(part) for part in _split(x, length, ranks)]
+    own = rows[rank]
+    terms = x.new_empty(ranks, own, *x.shape[1:])
+    dist.all_to_all_single(terms.flatten(0, 1), x.contiguous(), [own] * ranks, rows, group=group)
+    total = torch.add(terms[0], terms[1], out=shard[:own])
+    for term in terms[2:]:
+        total += term
+    shard[own:].zero_()
     return shard
 
 
 def all_gather(shard: Tensor, length: int, group: ProcessGroup | None) -> Tensor:
     """The second half: `gather_and_unpad`, but like `reduce_scatter` it sends no padding where the device allows."""
     rank, ranks = rank_and_size(group)
-    if ranks == 1 or device_for(shard.device).native_reduce_scatter:
+    if ranks == 1 or not shard.numel() or device_for(shard.device).native_reduce_scatter:
         return gather_and_unpad(shard, length, group)
     _check_length(shard, length, ranks)
     gathered = shard.new_empty(length, *shard.shape[1:])
-    parts = _split(gathered, len(shard), ranks)
-    own = parts[rank].copy_(shard[: len(parts[rank])])
-    _swap_with_peers([own] * ranks, parts, group)
+    rows = [len(part) for part in _split(gathered, len(shard), ranks)]
+    own = rows[rank]
+    dist.all_to_all_single(gathered, torch.cat([shard[:own]] * ranks), rows, [own] * ranks, group=group)
     return gathered
-
-
-def _swap_with_peers(send: list[Tensor], receive: list[Tensor], group: ProcessGroup | None) -> None:
-    """One message to and from each other rank, with no staging buffer. This rank's own entries are left alone."""
-    rank, ranks = rank_and_size(group)
-    peers = [(rank + step) % ranks for step in range(1, ranks)]
-    pending = [dist.irecv(receive[peer], group=group, group_src=peer) for peer in peers if receive[peer].numel()]
-    pending += [dist.isend(send[peer], group=group, group_dst=peer) for peer in peers if send[peer].numel()]
-    for work in pending:
-        assert work is not None
-        work.wait()
