@@ -5,25 +5,29 @@ from contextlib import ExitStack
 from enum import Enum
 from functools import partial
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter, sleep
 from typing import Annotated
 
+import numpy as np
 import typer
 from rich.table import Table
+from scipy.stats import bootstrap
 from transformers import Qwen3Config
 
 from tests.support.checkpoints import make_processor
 from tests.support.server import MODEL_NAME, ROOT, Server, serve
 from vllm_ascend_vit.cli.options import duration, number_columns, results
-from vllm_ascend_vit.measuring.harness import take_turns
+from vllm_ascend_vit.measuring.harness import Timing, take_turns
 
 RANKS = 2
 TOKEN_COUNTS = [256, 512, 1024, 2048, 4096, 8192]
 # Counts up to this get all the rounds. Longer ones are slower and steadier, and get fewer.
 FULL_ROUNDS_UP_TO = 2048
-FEWEST_ROUNDS = 3
+FEWEST_ROUNDS = 9
 PROFILE_ROWS = 16
+PROFILE_ROUNDS = 7
 # vLLM's workers poll for a second after their last step, on the cores that the other server is about to use.
 SPIN_SECONDS = 1.1
 
@@ -57,21 +61,26 @@ def prefill(server: Server, tokens: int) -> float:
     return perf_counter() - start
 
 
+def change(off: Timing, on: Timing) -> tuple[str, str]:
+    """The median over the rounds and its 95% interval. Turns are paired, since the machine's speed drifts."""
+    changes = np.divide(on.samples, off.samples) - 1
+    low, high = bootstrap([changes], np.median, method="percentile", rng=0).confidence_interval
+    return f"{np.median(changes):+.1%}", f"{low:+.1%} to {high:+.1%}"
+
+
 def latencies(servers: dict[str, Server], token_counts: list[int], rounds: int) -> Table:
-    table = Table(*number_columns("tokens", "off", "spread", "on", "spread", "change"), box=None)
+    table = Table(*number_columns("tokens", "rounds", "off", "on", "change", "95% interval"), box=None)
     for tokens in token_counts:
         requests = {side: partial(prefill, server, tokens) for side, server in servers.items()}
         take_turns(requests, rounds=1)  # oneDNN prepares each new shape
         turns = min(rounds, max(FEWEST_ROUNDS, int(rounds * (FULL_ROUNDS_UP_TO / tokens) ** 2)))
         off, on = take_turns(requests, turns).values()
-        cells = [cell for side in (off, on) for cell in (duration(side.median), f"{side.spread:.0%}")]
-        table.add_row(f"{tokens:,}", *cells, f"{on.median / off.median - 1:+.1%}")
+        table.add_row(f"{tokens:,}", str(turns), duration(off.median), duration(on.median), *change(off, on))
     return table
 
 
 def profile_of(server: Server, tokens: int) -> Counter[str]:
     """Seconds in each operator itself, as a mean over the ranks."""
-    prefill(server, tokens)
     server.post("/collective_rpc", method="start_timing_ops")
     prefill(server, tokens)
     ranks = server.post("/collective_rpc", method="stop_timing_ops")["results"]
@@ -79,7 +88,11 @@ def profile_of(server: Server, tokens: int) -> Counter[str]:
 
 
 def profiles(servers: dict[str, Server], tokens: int) -> Table:
-    off, on = (profile_of(server, tokens) for server in servers.values())
+    rounds = [[profile_of(server, tokens) for server in servers.values()] for _ in range(PROFILE_ROUNDS)]
+    off, on = (
+        Counter({name: median(turn[name] for turn in turns) for name in turns[-1]})
+        for turns in zip(*rounds, strict=True)
+    )
     table = Table(f"operator, {tokens:,} tokens", *number_columns("off", "on"), box=None)
     for name, _ in (off | on).most_common(PROFILE_ROWS):
         table.add_row(name, duration(off[name]), duration(on[name]))
@@ -91,7 +104,7 @@ def main(
     model: Model = Model.small,
     layers: int = 3,
     tokens: Annotated[list[int], typer.Option(help="May be repeated.")] = TOKEN_COUNTS,
-    rounds: int = 15,
+    rounds: int = 41,
     compiled: bool = False,
     profile: Annotated[int | None, typer.Option(help="Also time each operator, at this many tokens.")] = None,
 ) -> None:
