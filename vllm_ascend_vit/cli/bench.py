@@ -21,7 +21,9 @@ def bench(
     videos: options.VideosOption = None,
     audio: options.AudioOption = None,
     ranks: options.RanksOption = 1,
-    rounds: Annotated[int, Option(min=1, help="Timed turns for each contender.")] = 3,
+    rounds: Annotated[
+        int | None, Option(min=1, help="Timed turns for each contender.", show_default="3, or 15 with --break-even")
+    ] = None,
     depth: Annotated[int | None, Option(min=1, help="Cut the tower to this many blocks, for a quicker run.")] = None,
     break_even: Annotated[
         bool, Option("--break-even", help="Instead, find from how many tokens sequence parallelism pays.")
@@ -34,7 +36,7 @@ def bench(
     if break_even:
         if images or videos or audio or depth:
             raise ValueError("--break-even times the language model, so it takes no batch and no --depth")
-        return show_break_even(options.hidden_size_of(model), ranks, rounds, device, dtype, json)
+        return show_break_even(options.hidden_size_of(model), ranks, rounds or 15, device, dtype, json)
     shape, grids = options.batch_of(model, images, videos, audio)
     shape = shape.cut_to(min(depth or shape.depth, shape.depth))
 
@@ -47,7 +49,7 @@ def bench(
         options.progress.status("Building the towers") as status,
         race(installed(shape, ranks), shape, dtype.torch, kind.type) as ready,
     ):
-        found = ready.run(grids, rounds, lambda name: status.update(f"Running {name}"))
+        found = ready.run(grids, rounds or 3, lambda name: status.update(f"Running {name}"))
 
     patches = sum(map(shape.patches, grids))
     setting = {"device": kind.name(), "dtype": dtype.value, "depth": shape.depth, "patches": patches}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
+from statistics import mean
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,8 @@ TOKEN_COUNTS = tuple(2**power for power in range(4, 14))
 _TOKENS_A_ROUND = 2048
 _MOST_REPEATS = 16
 _EPS = 1e-6
+# Collectives are so noisy that medians alone would often advise a count at which the two ways are level.
+_ROUNDS_TO_WIN = 0.8
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,11 @@ class Comparison:
     stock: Timing
     sharded: Timing
 
+    @property
+    def sharding_wins(self) -> bool:
+        rounds = zip(self.sharded.samples, self.stock.samples, strict=True)
+        return mean(sharded < stock for sharded, stock in rounds) >= _ROUNDS_TO_WIN
+
 
 @dataclass(frozen=True)
 class BreakEven:
@@ -41,8 +49,8 @@ class BreakEven:
 
     @property
     def tokens(self) -> int | None:
-        """The count from which sharding was faster at every count measured, or None."""
-        wins = list(takewhile(lambda row: row.sharded.median < row.stock.median, reversed(self.comparisons)))
+        """The count from which sharding won at every count measured, or None."""
+        wins = list(takewhile(lambda row: row.sharding_wins, reversed(self.comparisons)))
         return wins[-1].tokens if wins else None
 
 

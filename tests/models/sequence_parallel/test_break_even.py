@@ -25,6 +25,12 @@ def test_the_count_is_where_sharding_starts_to_win_for_good(sharded_seconds, tok
     assert found_with(*sharded_seconds).tokens == tokens
 
 
+@pytest.mark.parametrize(("lost", "tokens"), [(0, 16), (1, 16), (2, None)])
+def test_sharding_must_win_four_rounds_in_five(lost, tokens):
+    sharded = Timing((1.1,) * lost + (0.9,) * (5 - lost))
+    assert BreakEven((Comparison(16, Timing((1.0,) * 5), sharded),)).tokens == tokens
+
+
 def test_the_advice_names_the_setting():
     assert advice(found_with(2, 0.5)).endswith("VLLM_ASCEND_VIT_SP_MIN_TOKENS=32")
     assert advice(found_with(2, 2)).endswith("at 32 tokens: leave VLLM_ASCEND_VIT_SP_MIN_TOKENS unset.")
