@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from time import perf_counter, sleep
 from typing import Annotated
 
 import numpy as np
@@ -16,6 +15,7 @@ from rich.table import Table
 from scipy.stats import bootstrap
 from transformers import Qwen3Config
 
+from benchmarks.served import seconds_for
 from tests.support.checkpoints import make_processor
 from tests.support.server import MODEL_NAME, ROOT, Server, serve
 from vllm_ascend_vit.cli.options import duration, number_columns, results
@@ -28,8 +28,6 @@ FULL_ROUNDS_UP_TO = 2048
 FEWEST_ROUNDS = 9
 PROFILE_ROWS = 16
 PROFILE_ROUNDS = 7
-# vLLM's workers poll for a second after their last step, on the cores that the other server is about to use.
-SPIN_SECONDS = 1.1
 
 
 class Model(str, Enum):
@@ -55,10 +53,8 @@ def write_model(folder: Path, model: Model, layers: int) -> None:
 
 def prefill(server: Server, tokens: int) -> float:
     prompt = [index % 200 for index in range(tokens)]
-    sleep(SPIN_SECONDS)
-    start = perf_counter()
-    server.post("/v1/completions", model=MODEL_NAME, prompt=prompt, max_tokens=1, temperature=0)
-    return perf_counter() - start
+    request = {"model": MODEL_NAME, "prompt": prompt, "max_tokens": 1, "temperature": 0}
+    return seconds_for(server, request, "/v1/completions")
 
 
 def change(off: Timing, on: Timing) -> tuple[str, str]:

@@ -103,6 +103,7 @@ class _Overrides(NamedTuple):
     vision: dict
     audio: dict
     text: dict
+    max_pixels: int
 
 
 class _Repository(NamedTuple):
@@ -111,7 +112,7 @@ class _Repository(NamedTuple):
     processor: transformers.ProcessorMixin
 
 
-def family_checkpoint(folder, family, *, vision=None, audio=None, text=None):
+def family_checkpoint(folder, family, *, vision=None, audio=None, text=None, max_pixels=512 * 512):
     """Write a model with seeded random weights and return its folder.
 
     `family` is one of FAMILIES, or ORIGINAL_ASR, which has the weights of "qwen3_asr". `vision`, `audio` and `text`
@@ -119,7 +120,7 @@ def family_checkpoint(folder, family, *, vision=None, audio=None, text=None):
     """
     folder, tokenizer = Path(folder), family_tokenizer()
     text = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None} | (text or {})
-    config, weights, processor = _BUILDERS[family](tokenizer, _Overrides(vision or {}, audio or {}, text))
+    config, weights, processor = _BUILDERS[family](tokenizer, _Overrides(vision or {}, audio or {}, text, max_pixels))
 
     _save_processor(folder, processor)
     (folder / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}, indent=2))
@@ -147,7 +148,9 @@ def _qwen3_5(tokenizer, overrides, moe=False):
         **token_ids(tokenizer, *VISION_TOKENS),
     }
     processor = transformers.Qwen3VLProcessor(
-        **_pictures(transformers.Qwen3VLVideoProcessor), tokenizer=tokenizer, chat_template=CHAT_TEMPLATE
+        **_pictures(transformers.Qwen3VLVideoProcessor, max_pixels=overrides.max_pixels),
+        tokenizer=tokenizer,
+        chat_template=CHAT_TEMPLATE,
     )
     return _Repository(config, _random_weights(config), processor)
 
@@ -165,7 +168,9 @@ def _qwen2_5_vl(tokenizer, overrides):
     }
     weights = _renamed(_random_weights(config), {r"model\.visual": "visual", r"model\.language_model": "model"})
     processor = transformers.Qwen2_5_VLProcessor(
-        **_pictures(transformers.Qwen2VLVideoProcessor, patch_size=14), tokenizer=tokenizer, chat_template=CHAT_TEMPLATE
+        **_pictures(transformers.Qwen2VLVideoProcessor, max_pixels=overrides.max_pixels, patch_size=14),
+        tokenizer=tokenizer,
+        chat_template=CHAT_TEMPLATE,
     )
     return _Repository(config, weights, processor)
 
@@ -194,7 +199,7 @@ def _qwen3_omni_moe(tokenizer, overrides):
     }
     weights = _in_thinker(_one_weight_per_expert(_renamed(_random_weights(config), {r"thinker\.": ""})))
     processor = transformers.Qwen3OmniMoeProcessor(
-        **_pictures(transformers.Qwen2VLVideoProcessor),
+        **_pictures(transformers.Qwen2VLVideoProcessor, max_pixels=overrides.max_pixels),
         feature_extractor=_whisper_features(),
         tokenizer=tokenizer,
         chat_template=CHAT_TEMPLATE,

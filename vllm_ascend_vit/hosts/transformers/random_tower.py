@@ -16,8 +16,12 @@ def _tower_class(shape: TowerShape) -> Any:
     return kind.load(kind.towers[AUDIO if isinstance(shape, AudioShape) else VISION])
 
 
-def tower_config(shape: Any) -> Any:
-    return _tower_class(shape).config_class(**(_audio if isinstance(shape, AudioShape) else _vision)(shape))
+def tower_config(shape: TowerShape) -> Any:
+    return _tower_class(shape).config_class(**config_fields(shape))
+
+
+def config_fields(shape: Any) -> dict[str, Any]:
+    return _audio(shape) if isinstance(shape, AudioShape) else _vision(shape)
 
 
 def _vision(shape: VisionShape) -> dict[str, Any]:
