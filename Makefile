@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .DEFAULT_GOAL := help
-.PHONY: help env env-vllm023 demo test lint format lock clean
+.PHONY: help env env-vllm023 demo test test-serving test-rest lint format lock clean
 
 help: ## List these targets
 	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed 's/:.*## /\t/' | expand -t 16
@@ -24,7 +24,18 @@ demo: env ## Serve a test model on two ranks and ask it about a picture
 	$(BIN)/python -m examples.demo
 
 test: env env-vllm023 ## Run the tests; ARGS goes to pytest, as in ARGS=tests/serving
+ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
+else
+	@$(MAKE) --no-print-directory --jobs=2 --output-sync=target test-serving test-rest
+endif
+
+# A server spends most of its start on one core, so the other tests run beside it.
+test-serving: env env-vllm023
+	$(BIN)/python -m pytest tests/serving
+
+test-rest: env env-vllm023
+	$(BIN)/python -m pytest --ignore=tests/serving
 
 lint: .venv/.requirements ## Check style and types
 	$(BIN)/ruff check
