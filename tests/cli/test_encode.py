@@ -222,7 +222,7 @@ def peak_growth(few, many):
 def test_memory_does_not_grow_with_the_number_of_files(set_settings):
     set_settings(PATCH_BUDGET="1024")
     PICTURE.resize((256, 256)).save("a.png")
-    names = copies(500)
+    names = copies(1000)
     growth = peak_growth(names[:60], names)
     # The pixels are many times larger still.
     assert growth < Path("draft").stat().st_size / 2
