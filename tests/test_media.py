@@ -292,3 +292,12 @@ def test_a_playlist_is_not_followed(tmp_path):
         assert unguarded.streams.video
     with pytest.raises(ValueError, match="not an image or a video"):
         check_media(path)
+
+
+def test_a_video_whose_title_is_not_utf_8(tmp_path, processors):
+    plain = write_video(tmp_path / "plain.avi", moving_pictures(3), codec="mpeg4")
+    data = plain.read_bytes()
+    assert b"ISFT" in data
+    # The tag that names the muxer becomes a title in Latin-1.
+    (tagged := tmp_path / "tagged.avi").write_bytes(data.replace(b"ISFT", b"INAM").replace(b"Lavf", b"caf\xe9"))
+    assert torch.equal(read_media(tagged, processors)[0], read_media(plain, processors)[0])

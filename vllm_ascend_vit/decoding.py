@@ -120,7 +120,7 @@ def _video_stream(path: Path) -> Iterator[Any]:
     try:
         # An absolute path is never taken for a URL. Opening would decode a frame, but for skip_frame.
         options = {"format_whitelist": _VIDEO_FORMATS, "skip_frame": "all"}
-        container = av.open(str(path.absolute()), options=options, metadata_errors="ignore")
+        container = av.open(str(path.absolute()), options=options)
     except av.FFmpegError:
         raise ValueError("it is truncated, or not an image or a video in a supported format") from None
     with container:
@@ -139,7 +139,7 @@ def _video_stream(path: Path) -> Iterator[Any]:
 
 def _video(path: Path) -> Clip:
     with _video_stream(path) as stream:
-        _require_size(stream.width, stream.height)
+        _require_size(stream.codec_context.width, stream.codec_context.height)
         _require_length(stream.frames)
         frames, seconds = _measure(stream)
     with _video_stream(path) as stream:
@@ -179,7 +179,7 @@ def _measure(stream: Any) -> tuple[int, float]:
 def _video_pictures(path: Path, indices: Collection[int]) -> Iterator[Image.Image]:
     wanted, decoded, rotation = set(indices), 0, 0
     with _video_stream(path) as stream:
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         for frame in islice(stream.container.decode(stream), max(wanted) + 1):
             rotation = frame.rotation or rotation  # some streams give it with the first frame only
             if decoded in wanted:

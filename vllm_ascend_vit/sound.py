@@ -17,7 +17,7 @@ _FORMATS = "wav,flac,mp3,ogg,aac,aiff,mov,matroska"
 
 def _open(path: Path) -> av.container.InputContainer:
     # An absolute path is never taken for a URL.
-    return av.open(str(path.absolute()), options={"format_whitelist": _FORMATS}, metadata_errors="ignore")
+    return av.open(str(path.absolute()), options={"format_whitelist": _FORMATS})
 
 
 def is_only_sound(path: Path) -> bool:
