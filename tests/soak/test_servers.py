@@ -37,7 +37,8 @@ def sharers_of_right_answers(checkpoint, stock, version, args):
         log = server.log[start:]
     assert wrong_answers(requests, answers, expected) == []
     assert all(plan.ranks == 2 and plan.shared for plan in plans_in(log))
-    return len(set(re.findall(r"pid=(\d+).*vllm-ascend-vit: rank", log)))
+    # vLLM writes a prefix apart from its line, so the API server's can land on a worker's line.
+    return len(set(re.findall(r"\(Worker\w* pid=(\d+)\)[^(\n]*vllm-ascend-vit: rank", log)))
 
 
 def test_video_pruning(checkpoint, stock):
