@@ -13,6 +13,8 @@ import av
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
+from vllm_ascend_vit.containers import open_container
+
 MAX_PIXELS = 120_000_000  # of an image, or of one frame
 MAX_FRAMES = 1_000_000
 
@@ -118,9 +120,8 @@ def _animation_pictures(path: Path, indices: Collection[int]) -> Iterator[Image.
 @contextmanager
 def _video_stream(path: Path) -> Iterator[Any]:
     try:
-        # An absolute path is never taken for a URL. Opening would decode a frame, but for skip_frame.
-        options = {"format_whitelist": _VIDEO_FORMATS, "skip_frame": "all"}
-        container = av.open(str(path.absolute()), options=options)
+        # Opening would decode a frame, but for skip_frame.
+        container = open_container(path, format_whitelist=_VIDEO_FORMATS, skip_frame="all")
     except av.FFmpegError:
         raise ValueError("it is truncated, or not an image or a video in a supported format") from None
     with container:

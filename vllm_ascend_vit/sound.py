@@ -7,6 +7,7 @@ import av
 import numpy as np
 from torch import Tensor
 
+from vllm_ascend_vit.containers import open_container
 from vllm_ascend_vit.hosts.transformers.features import SAMPLE_RATE, log_mel
 
 MAX_SECONDS = 3600
@@ -16,8 +17,7 @@ _FORMATS = "wav,flac,mp3,ogg,aac,aiff,mov,matroska"
 
 
 def _open(path: Path) -> av.container.InputContainer:
-    # An absolute path is never taken for a URL.
-    return av.open(str(path.absolute()), options={"format_whitelist": _FORMATS})
+    return open_container(path, format_whitelist=_FORMATS)
 
 
 def is_only_sound(path: Path) -> bool:
