@@ -3,8 +3,9 @@
 import torch
 from torch.distributed import ProcessGroup
 
+from vllm_ascend_vit.devices import device_for
 from vllm_ascend_vit.devices.base import Candidate, TowerSpec
-from vllm_ascend_vit.ops.selfcheck import select
+from vllm_ascend_vit.ops.selfcheck import REFERENCE, dtype_obstacle, pinned, require_supported_dtype, select
 from vllm_ascend_vit.planning.shape import TANH_GELU, TowerShape
 from vllm_ascend_vit.settings import OpName
 
@@ -14,13 +15,35 @@ def tower_ops(shape: TowerShape) -> list[OpName]:
     return [*ops, "gelu"] if shape.activation == TANH_GELU else ops
 
 
+def _wants_fused_attention(device: torch.device) -> bool:
+    return not device_for(device).synchronous and not pinned("attention")
+
+
+def attention_obstacle(shape: TowerShape, dtype: torch.dtype, device: torch.device) -> str | None:
+    """Why a server should keep its own tower on this device, or None. Launches nothing."""
+    if obstacle := dtype_obstacle(dtype):
+        return obstacle
+    if not _wants_fused_attention(device):
+        return None
+    if device_for(device).tower_candidates("attention", TowerSpec(dtype, shape.heads, shape.head_size)):
+        return None
+    return f"this {device.type} offers no fused attention for {shape.heads} heads of {shape.head_size} in {dtype}"
+
+
 class TowerKernels(dict[OpName, Candidate]):
     @classmethod
     def choose(
         cls, shape: TowerShape, dtype: torch.dtype, device: torch.device, group: ProcessGroup | None
     ) -> "TowerKernels":
+        require_supported_dtype(dtype)
         spec = TowerSpec(dtype, shape.heads, shape.head_size)
         return cls({op: select(op, spec, device, group).chosen for op in tower_ops(shape)})
+
+    def obstacle(self, device: torch.device) -> str | None:
+        """`attention_obstacle`, now that the self-check has run. The same on every rank."""
+        if _wants_fused_attention(device) and self["attention"].name == REFERENCE:
+            return f"no fused attention passed the self-check on this {device.type}"
+        return None
 
     def __str__(self) -> str:
         """In the form that pins them."""

@@ -1,7 +1,6 @@
 """A kernel is used only after it has matched the reference on the user's device, on every rank."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
 from time import perf_counter
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from vllm_ascend_vit.devices import device_for
-from vllm_ascend_vit.devices.base import Candidate, MropeSpec, TowerSpec
+from vllm_ascend_vit.devices.base import Candidate, Device, MropeSpec, TowerSpec
 from vllm_ascend_vit.ops import reference, trials
 from vllm_ascend_vit.settings import PREFIX, OpName, settings
 
@@ -21,9 +20,12 @@ logger = logging.getLogger(__name__)
 
 # The relative error allowed in any one row: a few roundings of the dtype.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+REFERENCE = "reference"
+DECODE_ROWS = 8
 _CHECKED_ROWS = 75
 _TIMED_CALLS = 5
 _MARGIN_FOR_OURS = 1.2
+_TIMING_NOISE = 1.05
 
 
 class Outcome(NamedTuple):
@@ -33,6 +35,8 @@ class Outcome(NamedTuple):
     error: float = inf
     seconds: float = inf
     failure: str | None = None
+    decode_seconds: float = inf
+    """mrope only."""
 
 
 @dataclass(frozen=True)
@@ -41,26 +45,48 @@ class Selection:
     outcomes: tuple[Outcome, ...]
 
 
+class _Report(NamedTuple):
+    """What one rank tells the others."""
+
+    outcomes: dict[str, Outcome]
+    fatal: str | None = None
+    """Why it could not finish."""
+
+
+def dtype_obstacle(dtype: torch.dtype) -> str | None:
+    return None if dtype in TOLERANCES else f"dtype {dtype} is not supported; use float32, bfloat16 or float16"
+
+
 def require_supported_dtype(dtype: torch.dtype) -> None:
-    if dtype not in TOLERANCES:
-        raise ValueError(f"dtype {dtype} is not supported; use float32, bfloat16 or float16")
+    if obstacle := dtype_obstacle(dtype):
+        raise ValueError(obstacle)
+
+
+def pinned(op: OpName) -> str | None:
+    """The candidate that the user asked for. `mrope=stock` is none: it tells a server not to call our op."""
+    pin = settings().kernels.get(op)
+    return None if (op, pin) == ("mrope", "stock") else pin
 
 
 def select(op: OpName, spec: TowerSpec | MropeSpec, device: torch.device, group: ProcessGroup | None) -> Selection:
-    """Try the device's candidates for an op. All ranks of `group` must call this together, and get the same choice."""
-    require_supported_dtype(spec.dtype)
-    kind = device_for(device)
-    offered = kind.mrope_candidates(spec) if isinstance(spec, MropeSpec) else kind.tower_candidates(op, spec)
-    plain = Candidate("reference", getattr(reference, op))
-    candidates = {candidate.name: candidate for candidate in (plain, *offered)}
-    pin = settings().kernels.get(op)
+    """Try the device's candidates for an op. All ranks of `group` must call this together, and get the same choice.
 
-    with torch.inference_mode():
-        trial = getattr(trials, op)
-        truth = [call() for call in trial(plain, spec, _CHECKED_ROWS, trials.Inputs(torch.device("cpu"), widen=True))]
-        tried = [candidate for candidate in candidates.values() if pin in (None, candidate.name)]
-        mine = [_try(candidate, trial, spec, device, truth, timed=len(tried) > 1) for candidate in tried]
-    outcomes = _worst_over_ranks(mine, group)
+    They also raise together: ValueError for a pin that cannot be honoured, and RuntimeError for anything else.
+    """
+    pin = pinned(op)
+    candidates = {REFERENCE: Candidate(REFERENCE, getattr(reference, op))}
+    try:
+        require_supported_dtype(spec.dtype)
+        kind = device_for(device)
+        offered = kind.mrope_candidates(spec) if isinstance(spec, MropeSpec) else kind.tower_candidates(op, spec)
+        candidates |= {candidate.name: candidate for candidate in offered}
+        mine = _try_all([one for one in candidates.values() if pin in (None, one.name)], op, spec, device)
+    except Exception as error:  # the other ranks are waiting for this one's report
+        mine = _Report({}, f"it {_raised(error)}")
+    reports = _gather(mine, group)
+    if fatal := _first_over_ranks([report.fatal for report in reports]):
+        raise RuntimeError(f"the self-check of {op} stopped: {fatal}")
+    outcomes = _worst_over_ranks(reports)
 
     passed = [outcome for outcome in outcomes if not outcome.failure]
     if not passed:
@@ -68,45 +94,68 @@ def select(op: OpName, spec: TowerSpec | MropeSpec, device: torch.device, group:
         if pin:
             causes = causes or f"the candidates here are {', '.join(candidates)}"
             raise ValueError(f"{PREFIX}KERNELS pins {op}={pin}, but {causes}")
-        raise RuntimeError(f"no kernel for {op} works on {device}: {causes}")
+        raise RuntimeError(f"no kernel for {op} works on {device.type}: {causes}")
     if group is None or dist.get_rank(group) == 0:
         for outcome in outcomes:
             if outcome.failure:
                 logger.warning("vllm-ascend-vit dropped %s=%s: it %s", op, outcome.name, outcome.failure)
-    best = min(passed, key=lambda outcome: outcome.seconds * (_MARGIN_FOR_OURS if candidates[outcome.name].ours else 1))
-    return Selection(candidates[best.name], tuple(outcomes))
+    if op == "attention" and not kind.synchronous:
+        # The reference makes launches for every frame, so a win on two frames says nothing about a video.
+        passed = [outcome for outcome in passed if outcome.name != REFERENCE] or passed
+    return Selection(candidates[_fastest(passed, candidates).name], tuple(outcomes))
 
 
-def _try(
-    candidate: Candidate,
-    trial: Any,
-    spec: TowerSpec | MropeSpec,
-    device: torch.device,
-    truth: list[list[Tensor]],
-    timed: bool,
-) -> Outcome:
-    kind = device_for(device)
-    try:
-        results = [call() for call in trial(candidate, spec, _CHECKED_ROWS, trials.Inputs(device))]
-        error = max(
-            _row_error(got, wanted)
-            for result, expected in zip(results, truth, strict=True)
-            for got, wanted in zip(result, expected, strict=True)
-        )
-        if error > TOLERANCES[spec.dtype]:
-            return Outcome(candidate.name, error, failure=f"is off by {error:.2g} (at most {TOLERANCES[spec.dtype]:g})")
-        seconds = inf
-        if timed:
-            call = trial(candidate, spec, kind.timing_rows, trials.Inputs(device))[0]
-            for _ in range(_TIMED_CALLS):
-                kind.synchronize()
-                start = perf_counter()
-                call()
-                kind.synchronize()
-                seconds = min(seconds, perf_counter() - start)
-        return Outcome(candidate.name, error, seconds)
-    except Exception as error:  # a vendor's kernel can fail in any way, and the next candidate must still be tried
-        return Outcome(candidate.name, failure=f"raised {type(error).__name__}: {' '.join(str(error).split())[:300]}")
+def _fastest(passed: list[Outcome], candidates: dict[str, Candidate]) -> Outcome:
+    """A request has one prefill and many decode steps, so only those that decode as fast as any are in the race."""
+    limit = _TIMING_NOISE * min(outcome.decode_seconds for outcome in passed)
+    return min(
+        (outcome for outcome in passed if outcome.decode_seconds <= limit),
+        key=lambda outcome: outcome.seconds * (_MARGIN_FOR_OURS if candidates[outcome.name].ours else 1),
+    )
+
+
+@torch.inference_mode()
+def _try_all(candidates: list[Candidate], op: OpName, spec: TowerSpec | MropeSpec, device: torch.device) -> _Report:
+    kind, trial = device_for(device), getattr(trials, op)
+    plain = Candidate(REFERENCE, getattr(reference, op))
+    truth = [call() for call in trial(plain, spec, _CHECKED_ROWS, trials.Inputs(torch.device("cpu"), widen=True))]
+    outcomes = {}
+    for candidate in candidates:
+        try:
+            error = max(
+                _row_error(got, wanted)
+                for call, expected in zip(
+                    trial(candidate, spec, _CHECKED_ROWS, trials.Inputs(device)), truth, strict=True
+                )
+                for got, wanted in zip(call(), expected, strict=True)
+            )
+            outcome = Outcome(candidate.name, error)
+            if error > TOLERANCES[spec.dtype]:
+                outcome = outcome._replace(failure=f"is off by {error:.2g} (at most {TOLERANCES[spec.dtype]:g})")
+            elif len(candidates) > 1:
+                sizes = {"seconds": kind.timing_rows} | ({"decode_seconds": DECODE_ROWS} if op == "mrope" else {})
+                for field, rows in sizes.items():
+                    call = trial(candidate, spec, rows, trials.Inputs(device))[0]
+                    outcome = outcome._replace(**{field: _seconds(call, kind)})
+        except Exception as error:  # a vendor's kernel can fail in any way, and the next candidate must still be tried
+            outcome = Outcome(candidate.name, failure=_raised(error))
+        outcomes[candidate.name] = outcome
+    return _Report(outcomes)
+
+
+def _seconds(call: trials.Call, kind: Device) -> float:
+    best = inf
+    for _ in range(_TIMED_CALLS):
+        kind.synchronize()
+        start = perf_counter()
+        call()
+        kind.synchronize()
+        best = min(best, perf_counter() - start)
+    return best
+
+
+def _raised(error: Exception) -> str:
+    return f"raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
 def row_errors(got: Tensor, wanted: Tensor) -> Tensor:
@@ -122,14 +171,24 @@ def _row_error(got: Tensor, wanted: Tensor) -> float:
     return errors.max().item() if errors.numel() else 0.0
 
 
-def _worst_over_ranks(mine: list[Outcome], group: ProcessGroup | None) -> Sequence[Outcome]:
+def _gather(mine: _Report, group: ProcessGroup | None) -> list[_Report]:
     if group is None:
-        return mine
+        return [mine]
     everyone: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(everyone, {outcome.name: outcome for outcome in mine}, group=group)
+    dist.all_gather_object(everyone, mine, group=group)
+    return everyone
+
+
+def _first_over_ranks(failures: list[str | None]) -> str | None:
+    if len(failures) == 1:
+        return failures[0]
+    return next((f"{failure} on rank {rank}" for rank, failure in enumerate(failures) if failure), None)
+
+
+def _worst_over_ranks(reports: list[_Report]) -> list[Outcome]:
     merged = []
-    for name in dict.fromkeys(name for outcomes in everyone for name in outcomes):
-        each = [outcomes.get(name, Outcome(name, failure="is not offered")) for outcomes in everyone]
-        failure = next((f"{one.failure} on rank {rank}" for rank, one in enumerate(each) if one.failure), None)
-        merged.append(Outcome(name, max(one.error for one in each), max(one.seconds for one in each), failure))
+    for name in dict.fromkeys(name for report in reports for name in report.outcomes):
+        each = [report.outcomes.get(name, Outcome(name, failure="is not offered")) for report in reports]
+        _, errors, seconds, failures, decode_seconds = zip(*each, strict=True)
+        merged.append(Outcome(name, max(errors), max(seconds), _first_over_ranks(list(failures)), max(decode_seconds)))
     return merged
