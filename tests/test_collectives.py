@@ -145,6 +145,65 @@ def test_the_two_halves_send_no_more_than_an_all_reduce(groups, ranks, length):
     assert rows_of_an_ideal_all_reduce * row < ours <= stock
 
 
+def slopes(group, function, inputs):
+    """The gradient of the sum of all ranks' losses by this rank's input: from autograd, and by finite differences."""
+    x, generator = inputs[group.rank()].clone(), torch.Generator().manual_seed(group.rank())
+    weights = torch.randn(function(x, group).shape, dtype=torch.float64, generator=generator)
+
+    def loss(x):
+        return function(x.clone(), group).mul_(weights).sin().sum()
+
+    def total_with(rank, index, step):
+        moved = x.clone()
+        if rank == group.rank():
+            moved.view(-1)[index] += step
+        total = loss(moved)
+        dist.all_reduce(total, group=group)
+        return total.item()
+
+    differences = [
+        [(total_with(rank, index, 1e-6) - total_with(rank, index, -1e-6)) / 2e-6 for index in range(one.numel())]
+        for rank, one in enumerate(inputs)
+    ]
+    (gradient,) = torch.autograd.grad(loss(x.requires_grad_()), x)
+    return gradient.flatten(), torch.tensor(differences[group.rank()], dtype=torch.float64)
+
+
+UNEVEN = {"seq_lens": [2, 0, 1], "num_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x, g: all_to_all_4d(x, True, g), [(2, 2, 2, 1)] * 2),
+        (lambda x, g: all_to_all_4d(x, False, g), [(1, 4, 2, 1)] * 2),
+        (lambda x, g: all_to_all_4d(x, True, g), [(1, 2, 2, 1)]),
+        (lambda x, g: all_to_all_3d(x, True, g, **UNEVEN), [(2, 2, 2), (0, 2, 2), (1, 2, 2)]),
+        (lambda x, g: all_to_all_3d(x, False, g, **UNEVEN), [(3, 1, 2), (3, 1, 2), (3, 0, 2)]),
+        (lambda x, g: pad_and_shard(x, g, 2), [(3, 2)] * 3),
+        (lambda x, g: gather_and_unpad(x, 3, g), [(2, 2)] * 3),
+        (lambda x, g: gather_and_unpad(x, 0, g), [(0, 2)] * 2),
+        (lambda x, g: gather_and_unpad(pad_and_shard(x, g).square(), 3, g), [(3, 2)] * 2),
+    ],
+)
+def test_gradients_match_finite_differences(groups, function, shapes):
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
+    for gradient, differences in groups.run(len(shapes), slopes, function, inputs):
+        torch.testing.assert_close(gradient, differences)
+
+
+def curvature(group):
+    x = torch.full((2, 2, 1), 1.0 + group.rank(), requires_grad=True)
+    loss = gather_and_unpad(all_to_all_3d(x, True, group), 8, group).pow(3).sum()
+    (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+    return torch.autograd.grad(gradient.sum(), x)[0].unique().item()
+
+
+def test_second_derivatives(groups):
+    assert groups.run(2, curvature) == [2 * 6 * 1, 2 * 6 * 2]  # each of two ranks cubes every value
+
+
 def test_no_group_is_one_rank():
     x = distinct(2, 5, 3, 4, dtype=torch.float32)
     assert same_bits(all_to_all_4d(x, True, None), x)

@@ -1,6 +1,11 @@
-"""Moving rows and heads between ranks. `group=None` is one rank."""
+"""Moving rows and heads between ranks. `group=None` is one rank.
+
+The public functions are differentiable. Their gradients are those of the sum of all ranks' losses.
+"""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +19,19 @@ __all__ = ["all_to_all_3d", "all_to_all_4d", "gather_and_unpad", "pad_and_shard"
 # Newer torch warns on the old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+class _Move(torch.autograd.Function):
+    """A collective is linear in all ranks' tensors together, so its backward pass is its transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, move: Callable[[Tensor], Tensor], transpose: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.way_back = transpose, move
+        return move(x).detach()  # were it a view, the caller could not change it in place
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Move.apply(gradient, *ctx.way_back), None, None
 
 
 def rank_and_size(group: ProcessGroup | None) -> tuple[int, int]:
@@ -66,7 +84,7 @@ def all_to_all_4d(
     if x.ndim != 4:
         raise ValueError(f"expected [batch, seq, heads, dim], got shape {list(x.shape)}")
     rank, ranks = rank_and_size(group)
-    batch, rows, heads, dim = x.shape
+    _, rows, heads, _ = x.shape
     lengths, head_counts = _shard_sizes(rows, heads, is_seq_to_head, ranks, seq_lens, num_heads)
     expected = (lengths[rank], sum(head_counts)) if is_seq_to_head else (sum(lengths), head_counts[rank])
     if (rows, heads) != expected:
@@ -74,7 +92,14 @@ def all_to_all_4d(
             f"rank {rank} holds {rows} rows of {heads} heads, but seq_lens={lengths} and "
             f"num_heads={sum(head_counts)} give it {expected[0]} rows of {expected[1]}"
         )
+    swap = partial(_all_to_all, group, lengths, head_counts)
+    return _Move.apply(x, partial(swap, is_seq_to_head), partial(swap, not is_seq_to_head))
 
+
+def _all_to_all(
+    group: ProcessGroup | None, lengths: list[int], head_counts: list[int], is_seq_to_head: bool, x: Tensor
+) -> Tensor:
+    (rank, _), (batch, _, _, dim) = rank_and_size(group), x.shape
     # Rows go first on the wire, so the side that holds all rows needs no copy when the batch is 1.
     x = x.transpose(0, 1)
     by_heads = [lengths[rank] * batch * count * dim for count in head_counts]
@@ -146,14 +171,19 @@ def pad_and_shard(x: Tensor, group: ProcessGroup | None, multiple: int = 1) -> T
 
 
 def gather_and_unpad(shard: Tensor, length: int, group: ProcessGroup | None) -> Tensor:
-    """The first `length` rows of all ranks' equally long shards, in rank order."""
+    """The first `length` rows of all ranks' equally long shards, in rank order. Backward, a reduce-scatter."""
     _, ranks = rank_and_size(group)
     _check_length(shard, length, ranks)
-    if ranks == 1 or not shard.numel():
-        return shard[:length] if ranks == 1 else shard.new_empty(length, *shard.shape[1:])
-    gathered = shard.new_empty(ranks * len(shard), *shard.shape[1:])
-    _all_gather(gathered, shard.contiguous(), group=group)
-    return gathered[:length]
+    if ranks == 1:
+        return shard[:length]
+    return _Move.apply(shard, partial(_gather, group=group), partial(reduce_scatter, group=group))[:length]
+
+
+def _gather(shard: Tensor, group: ProcessGroup | None) -> Tensor:
+    gathered = shard.new_empty(dist.get_world_size(group) * len(shard), *shard.shape[1:])
+    if shard.numel():
+        _all_gather(gathered, shard.contiguous(), group=group)
+    return gathered
 
 
 def _check_length(shard: Tensor, length: int, ranks: int) -> None:
@@ -187,9 +217,11 @@ def reduce_scatter(x: Tensor, group: ProcessGroup | None) -> Tensor:
 def all_gather(shard: Tensor, length: int, group: ProcessGroup | None) -> Tensor:
     """The second half: `gather_and_unpad`, but like `reduce_scatter` it sends no padding where the device allows."""
     rank, ranks = rank_and_size(group)
-    if ranks == 1 or not shard.numel() or device_for(shard.device).native_reduce_scatter:
-        return gather_and_unpad(shard, length, group)
     _check_length(shard, length, ranks)
+    if ranks == 1:
+        return shard[:length]
+    if not shard.numel() or device_for(shard.device).native_reduce_scatter:
+        return _gather(shard, group)[:length]
     gathered = shard.new_empty(length, *shard.shape[1:])
     rows = [len(part) for part in _split(gathered, len(shard), ranks)]
     own = rows[rank]
