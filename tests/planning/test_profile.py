@@ -1,4 +1,5 @@
 import json
+from math import inf, nan
 
 import pytest
 
@@ -32,11 +33,15 @@ def test_version_1_opens_whole(tmp_path, encoding):
     [
         (json.dumps(VERSION_1 | {"version": 2}), "version: Input should be 1"),
         (json.dumps(VERSION_1 | {"linear_flops": 0}), "linear_flops: Input should be greater than 0"),
+        (json.dumps(VERSION_1 | {"linear_flops": inf}), "linear_flops: Input should be a finite number"),
+        (json.dumps(VERSION_1 | {"launch_seconds": nan}), "launch_seconds: Input should be a finite number"),
+        (json.dumps(VERSION_1 | {"link_bytes_per_second": {2: inf}}), "link_bytes_per_second: .* a finite number"),
         ("{", "Invalid JSON"),
+        ('{"name": "caf\xe9"}', "Invalid JSON"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(tmp_path, text, message):
-    (tmp_path / "p.json").write_text(text)
+    (tmp_path / "p.json").write_text(text, encoding="latin-1")
     with pytest.raises(ValueError, match=f"p.json is not a device profile: {message}"):
         load_profile(str(tmp_path / "p.json"))
 

@@ -1,5 +1,6 @@
 """Device profiles: the constants of the cost model, built in or saved by calibration."""
 
+from codecs import BOM_UTF8
 from pathlib import Path
 from typing import Literal
 
@@ -12,7 +13,7 @@ from vllm_ascend_vit.validation import one_line
 class DeviceProfile(BaseModel):
     """Rates are for one rank. This is also the format of a saved profile."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     version: Literal[1] = 1
     name: str
@@ -88,6 +89,6 @@ def load_profile(name_or_path: str) -> DeviceProfile:
     if not path.is_file():
         raise ValueError(f"device profile {name_or_path!r} is neither a file nor one of {', '.join(BUILT_IN_PROFILES)}")
     try:
-        return DeviceProfile.model_validate_json(path.read_text(encoding="utf-8-sig"))
+        return DeviceProfile.model_validate_json(path.read_bytes().removeprefix(BOM_UTF8))
     except ValidationError as error:
         raise ValueError(f"{path} is not a device profile: {one_line(error)}") from None
