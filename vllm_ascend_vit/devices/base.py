@@ -129,6 +129,10 @@ class Device:
     def install_vllm_ops(self, vllm_config: Any) -> None:
         """Outside a server, put in the layers and patches that the vendor's vLLM worker does as it starts."""
 
+    def emulates(self, dtype: torch.dtype) -> bool:
+        """Whether matmuls in this dtype are slower than in float32, for want of the instructions."""
+        return False
+
     def pack_linear(self, linear: nn.Linear, activation: str | None) -> nn.Module | None:
         """A faster form of a layer whose weights we own, ending in the activation of that name if given."""
         return None

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from vllm_ascend_vit.devices.base import Candidate, Device, Lengths, MropeSpec, TowerSpec
 
 _ops = torch.ops.vllm_ascend_vit_cpu
+_X86 = platform.machine() == "x86_64"
 
 # oneDNN's names for transformers' activations.
 _EPILOGUES: dict[str | None, tuple[str, list[float], str]] = {
@@ -117,8 +118,15 @@ class Cpu(Device):
     def mrope_candidates(self, spec: MropeSpec) -> list[Candidate]:
         return [Candidate("cpp", _mrope, ours=True)]
 
+    def emulates(self, dtype: torch.dtype) -> bool:
+        if dtype == torch.bfloat16:
+            # oneDNN also claims bfloat16 on the first CPUs with AVX-512, where it converts every operand.
+            has_instructions = not _X86 or "avx512_bf16" in _ops.instruction_sets()
+            return not (has_instructions and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        return dtype == torch.float16 and not torch.ops.mkldnn._is_mkldnn_fp16_supported()
+
     def pack_linear(self, linear: nn.Linear, activation: str | None) -> nn.Module | None:
-        native = linear.weight.dtype == torch.bfloat16 and "avx512_bf16" in _ops.instruction_sets()
+        native = _X86 and linear.weight.dtype == torch.bfloat16 and not self.emulates(torch.bfloat16)
         if native and activation in _EPILOGUES:
             return PackedLinear(linear, activation, self.row_tile)
         return None
