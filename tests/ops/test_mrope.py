@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from torch._inductor.utils import run_and_get_code
+from torch.autograd import forward_ad
 from transformers import Qwen3VLTextConfig
 from transformers.models.qwen3_vl import modeling_qwen3_vl as stock
 
@@ -29,26 +30,94 @@ def kernel(request, set_settings, monkeypatch):
     monkeypatch.setattr(op, "_kernels", {})
 
 
-@pytest.mark.parametrize("function", [mrope, mrope_])
-def test_matches_transformers(kernel, function):
-    positions, qkv, table, weights = inputs()
-    original = qkv.clone()
-    query, key, _ = qkv.split(SIZES, dim=1)
+def from_transformers(positions, query, key, weights):
     rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": SECTIONS, "mrope_interleaved": True}
     cos, sin = stock.Qwen3VLTextRotaryEmbedding(Qwen3VLTextConfig(head_dim=128, rope_parameters=rope))(
-        qkv, positions[:, None]
+        query, positions[:, None]
     )
     normed = [
         stock.Qwen3VLTextRMSNorm(128)(x.view(1, 9, -1, 128)) * weight
         for x, weight in zip((query, key), weights.values(), strict=True)
     ]
-    wanted = stock.apply_rotary_pos_emb(*normed, cos, sin, unsqueeze_dim=2)
+    return [x.reshape(9, -1) for x in stock.apply_rotary_pos_emb(*normed, cos, sin, unsqueeze_dim=2)]
 
+
+@pytest.mark.parametrize("function", [mrope, mrope_])
+def test_matches_transformers(kernel, function):
+    positions, qkv, table, weights = inputs()
+    original = qkv.clone()
+    query, key, _ = qkv.split(SIZES, dim=1)
+    wanted = from_transformers(positions, query, key, weights)
     got = function(positions, query, key, table, 128, SECTIONS, True, **weights)
     for a, b in zip(got, wanted, strict=True):
-        torch.testing.assert_close(a, b.reshape(9, -1), atol=2e-5, rtol=1e-5)
+        torch.testing.assert_close(a, b, atol=2e-5, rtol=1e-5)
     in_place = torch.cat([*got, original[:, -SIZES[2] :]], dim=1)
     assert torch.equal(qkv, in_place if function is mrope_ else original)
+
+
+def through_the_op(name):
+    def call(positions, query, key, table, *layout, **weights):
+        results = getattr(torch.ops.vllm_ascend_vit, name)(positions, query, key, table, *layout, **weights)
+        return results or (query, key)
+
+    return call
+
+
+def loss_of(results):
+    both = torch.cat(list(results), dim=1)
+    return (both * torch.randn(both.shape, generator=torch.Generator().manual_seed(1))).sum()
+
+
+@pytest.mark.parametrize("function", [mrope, mrope_, through_the_op("mrope"), through_the_op("mrope_")])
+def test_gradients_match_transformers(kernel, function):
+    positions, qkv, table, weights = inputs()
+    leaves = [x.requires_grad_() for x in (qkv, *weights.values())]
+    wanted = torch.autograd.grad(loss_of(from_transformers(positions, qkv[:, :512], qkv[:, 512:768], weights)), leaves)
+    made = qkv.clone()
+    results = function(positions, made[:, :512], made[:, 512:768], table, 128, SECTIONS, True, **weights)
+    torch.testing.assert_close(torch.autograd.grad(loss_of(results), leaves), wanted, atol=5e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("function", [mrope, mrope_])
+def test_the_tables_gradient_predicts_a_step(function):
+    positions, qkv, table, _ = inputs()
+
+    def loss(table):
+        return loss_of(function(positions, qkv[:, :512].clone(), qkv[:, 512:768].clone(), table, 128, SECTIONS, True))
+
+    step = torch.randn_like(table)
+    change = loss(table + step) - loss(table)  # the result is linear in the table
+    (gradient,) = torch.autograd.grad(loss(table.requires_grad_()), table)
+    torch.testing.assert_close((gradient * step).sum(), change, atol=0, rtol=1e-4)
+
+
+@pytest.mark.parametrize("function", [mrope, mrope_])
+def test_compiled_gradients(function):
+    positions, qkv, table, weights = inputs()
+    leaves = [x.requires_grad_() for x in (qkv, *weights.values())]
+
+    def layer(qkv):
+        return function(positions, 2 * qkv[:, :512], 2 * qkv[:, 512:768], table, 128, SECTIONS, True, **weights)
+
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(*(torch.autograd.grad(loss_of(one(qkv)), leaves) for one in (compiled, layer)))
+
+
+def test_autograd_notices_that_a_saved_tensor_was_rotated(kernel):
+    positions, qkv, table, _ = inputs()
+    loss = (qkv * torch.ones(1, requires_grad=True)).sum()
+    mrope_(positions, *qkv.split(SIZES, dim=1)[:2], table, 128, SECTIONS, True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_derivatives_that_cannot_be_given_are_refused():
+    positions, qkv, table, _ = inputs()
+    query, key, _ = (x.clone() for x in qkv.split(SIZES, dim=1))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        mrope(positions, forward_ad.make_dual(query, query), key, table, 128, SECTIONS, True)
+    with pytest.raises(RuntimeError, match="leaf Variable that requires grad"):
+        mrope_(positions, query.requires_grad_(), key, table, 128, SECTIONS, True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -74,6 +143,14 @@ def test_compiles_with_no_graph_break_and_no_copy():
     assert not re.search(r"cpp_fused|= empty_strided_cpu\(|\.clone\(|\.copy_\(", code)
 
 
+def test_overlapping_tensors_are_bad_input(set_settings, monkeypatch):
+    set_settings(KERNELS="mrope=cpp")
+    monkeypatch.setattr(op, "_kernels", {})
+    positions, qkv, table, _ = inputs()
+    with pytest.raises(ValueError, match="must not share memory"):
+        mrope_(positions, qkv[:, :512], qkv[:, 384:640], table, 128, SECTIONS, True)
+
+
 def test_no_tokens(kernel):
     positions, qkv, table, _ = inputs(tokens=0)
     query, key = mrope(positions, *qkv.split(SIZES, dim=1)[:2], table, 128, SECTIONS, True)
@@ -84,7 +161,7 @@ def test_no_tokens(kernel):
 def test_a_position_outside_the_table_changes_nothing(kernel, position):
     positions, qkv, table, _ = inputs()
     positions[2, 5], original = position, qkv.clone()
-    with pytest.raises((IndexError, RuntimeError), match=r"position|index"):
+    with pytest.raises(ValueError, match=f"position {position} is outside cos_sin_cache, which has 64 rows"):
         mrope_(positions, *qkv.split(SIZES, dim=1)[:2], table, 128, SECTIONS, True)
     assert torch.equal(qkv, original)
 
@@ -101,6 +178,7 @@ def test_a_position_outside_the_table_changes_nothing(kernel, position):
         ({"cos_sin_cache": torch.zeros(64, 256)}, "at most head_size=128"),
         ({"mrope_section": [24, 20, 21]}, "add up to 64"),
         ({"q_norm_weight": torch.zeros(64)}, r"a norm weight must be \[128\]"),
+        ({"query": torch.zeros(9, 128).double(), "key": torch.zeros(9, 128).double()}, "float64 is not supported"),
     ],
 )
 def test_bad_arguments(change, message):

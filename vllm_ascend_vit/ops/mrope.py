@@ -1,6 +1,7 @@
 """The fused mrope, as torch.ops.vllm_ascend_vit.mrope and mrope_.
 
-The kernel is chosen inside the op, so a compiled graph does not depend on the choice.
+The kernel is chosen inside the op, so a compiled graph does not depend on the choice. Gradients are the
+reference's; under inference mode, as in a server, the dispatcher never reaches the code that provides them.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,10 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.distributed import ProcessGroup
 
+from vllm_ascend_vit.devices import device_for
 from vllm_ascend_vit.devices.base import MropeSpec
-from vllm_ascend_vit.ops.selfcheck import Selection, select
+from vllm_ascend_vit.ops import reference
+from vllm_ascend_vit.ops.selfcheck import Selection, require_supported_dtype, select
 
 _kernels: dict[tuple[Any, ...], Callable[..., tuple[Tensor, Tensor]]] = {}
 
@@ -83,19 +87,34 @@ def _run(
     eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor] | None:
     spec = _check(positions, query, key, table, head_size, sections, interleaved, q_weight, k_weight)
+    if forward_ad._current_level >= 0:  # torch would drop the tangents without a word
+        raise NotImplementedError("mrope has no forward-mode derivative")
     device = query.device
     known_as = (device.type, *spec)
     if known_as not in _kernels:
+        require_supported_dtype(query.dtype)
         prepare_mrope(MropeSpec(*spec), device, None)
-    results = _kernels[known_as](
-        positions, query, key, table, head_size, sections, interleaved, q_weight, k_weight, offset, eps, in_place
-    )
+    try:
+        results = _kernels[known_as](
+            positions, query, key, table, head_size, sections, interleaved, q_weight, k_weight, offset, eps, in_place
+        )
+    except (IndexError, RuntimeError) as error:
+        if not device_for(device).synchronous:  # the failure may be that of any earlier launch
+            raise
+        _require_inside(positions, len(table))
+        raise ValueError(str(error)) from error  # overlapping tensors and the like, which only the kernel can see
     if not in_place:
         return results
     for target, result in zip((query, key), results, strict=True):
         if result is not target:
             target.copy_(result)
+    torch.autograd.graph.increment_version((query, key))  # a kernel writes behind autograd's back
     return None
+
+
+def _require_inside(positions: Tensor, rows: int) -> None:
+    if len(outside := positions[(positions < 0) | (positions >= rows)]):
+        raise ValueError(f"position {outside[0]} is outside cos_sin_cache, which has {rows} rows") from None
 
 
 def _check(
@@ -158,6 +177,37 @@ def _fake(positions: Tensor, query: Tensor, key: Tensor, *_: Any) -> tuple[Tenso
     return query.new_empty(query.shape), key.new_empty(key.shape)
 
 
+def _save_arguments(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.others = [None if isinstance(x, Tensor) else x for x in inputs]
+    ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in inputs))
+
+
+def _backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+    arguments = [
+        other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others, strict=True)
+    ]
+    wanted = {place: arguments[place] for place, needed in enumerate(ctx.needs_input_grad) if needed}
+
+    def rotate(varied: dict[int, Tensor]) -> tuple[Tensor, Tensor]:
+        given: list[Any] = [varied.get(place, x) for place, x in enumerate([*arguments, False])]
+        return reference.mrope(*given)
+
+    (found,) = torch.func.vjp(rotate, wanted)[1](gradients)
+    return tuple(found.get(place) for place in range(len(ctx.needs_input_grad)))
+
+
+def _in_place_with_gradients(positions: Tensor, query: Tensor, key: Tensor, *options: Any) -> None:
+    """torch takes no backward formula for an op that mutates, but it has one for a copy."""
+    ops = torch.ops.vllm_ascend_vit
+    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in (query, key, *options)):
+        results = ops.mrope.default(positions, query.clone(), key.clone(), *options)
+        for target, result in zip((query, key), results, strict=True):
+            target.copy_(result)
+    else:
+        with torch._C._AutoDispatchBelowAutograd():
+            ops.mrope_.default(positions, query, key, *options)
+
+
 _OPTIONS = (
     "Tensor cos_sin_cache, int head_size, int[] mrope_section, bool interleaved, Tensor? q_norm_weight=None, "
     "Tensor? k_norm_weight=None, float norm_weight_offset=0.0, float eps=1e-06"
@@ -167,5 +217,7 @@ _library.define(f"mrope(Tensor positions, Tensor query, Tensor key, {_OPTIONS}) 
 _library.define(f"mrope_(Tensor positions, Tensor(a!) query, Tensor(b!) key, {_OPTIONS}) -> ()")
 _library.impl("mrope", partial(_run, False), "CompositeExplicitAutograd")
 _library.impl("mrope_", partial(_run, True), "CompositeExplicitAutograd")
+_library.impl("mrope_", _in_place_with_gradients, "Autograd")
+torch.library.register_autograd("vllm_ascend_vit::mrope", _backward, setup_context=_save_arguments, lib=_library)
 torch.library.register_fake("vllm_ascend_vit::mrope", _fake, lib=_library)
 torch.library.register_fake("vllm_ascend_vit::mrope_", lambda *_: None, lib=_library)
