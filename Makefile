@@ -77,7 +77,7 @@ $(EDITABLE)/.built: setup.py pyproject.toml $(CXX_SOURCES) | .venv/.requirements
 		|| { cat $(@D)/log; exit 1; }
 	touch $@
 
-.venv/.package .venv-vllm023/.package: %/.package: %/.requirements $(EDITABLE)/.built
+%/.package: %/.requirements $(EDITABLE)/.built
 	$(UV) pip install --quiet --python $* --no-deps --reinstall $(EDITABLE)/*.whl
 	touch $@
 

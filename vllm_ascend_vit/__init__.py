@@ -10,6 +10,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["VisionTower", "accelerate", "mrope", "mrope_"]
 
+PREFIX = "VLLM_ASCEND_VIT_"
+"""Of our environment variables."""
+
 # vLLM imports every plugin in every process, so torch and transformers load only when a name is used.
 _HOMES = {
     "VisionTower": "hosts.transformers",

@@ -55,6 +55,8 @@ def loaded(checkpoint, mm_encoder_only=False, enable_tower_connector_lora=False,
         set_offloader(create_offloader(config.offload_config))
         logger.addHandler(handler)
         model = get_model(vllm_config=config)
+        if hasattr(model, "takeover") and not model.takeover._text_only:
+            model.takeover.settle()
         logger.removeHandler(handler)
         yield Loaded(model, config, "\n".join(record.getMessage() for record in handler.buffer))
 

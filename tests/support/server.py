@@ -21,6 +21,8 @@ import psutil
 ROOT = Path(__file__).parents[2]
 # The interpreters that `make test` sets up.
 PYTHONS = {"0.23": ROOT / ".venv-vllm023/bin/python", "0.36": ROOT / ".venv/bin/python"}
+if "TEST_VLLM" in os.environ:  # from `make test-version`
+    PYTHONS = {os.environ["TEST_VLLM"]: ROOT / f".venv-vllm-{os.environ['TEST_VLLM']}/bin/python"}
 STOCK = {"VLLM_ASCEND_VIT_ENABLE": "0"}
 HOST = "127.0.0.1"
 MODEL_NAME = "model"

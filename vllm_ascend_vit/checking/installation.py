@@ -10,9 +10,9 @@ from importlib.metadata import PackageNotFoundError, entry_points, version
 from vllm_ascend_vit import __version__
 from vllm_ascend_vit.checking.findings import Finding, failure
 from vllm_ascend_vit.checking.privacy import anonymous
-from vllm_ascend_vit.hosts.vllm import unsupported_version
+from vllm_ascend_vit.hosts.vllm.probes import untested
 from vllm_ascend_vit.planning.profile import load_profile
-from vllm_ascend_vit.settings import PREFIX, VARIABLES, settings
+from vllm_ascend_vit.settings import PREFIX, VARIABLES, misspellings, settings
 
 OLDEST = {"torch": (2, 10), "transformers": (5, 0)}
 OPTIONAL = ("vllm", "vllm-ascend", "torch-npu", "triton", "triton-ascend", "torchvision")
@@ -47,8 +47,8 @@ def _judge(name: str, installed: dict[str, str | None]) -> Finding:
     detail = number or "not installed"
     if name in OLDEST and _release(number) < OLDEST[name]:
         return Finding(name, detail, "failed", "Install {} {}.{} or later.".format(name, *OLDEST[name]))
-    if number and name == "vllm" and (reason := unsupported_version(number)):
-        return Finding(name, detail, "failed", f"{reason}, so the plugin stays off. Install one of those.")
+    if number and name == "vllm" and (caution := untested(number)):
+        return Finding(name, detail, "warning", f"{caution}.")
     if number and (other := PAIRED_WITH.get(name)) and _release(number) != _release(installed[other]):
         advice = f"{other} is {installed[other] or 'not installed'}. Install the same release of both."
         return Finding(name, detail, "warning", advice)
@@ -63,6 +63,8 @@ def configuration() -> Finding:
     except (ValueError, OSError) as error:
         return failure("settings", error, "Correct or unset it. The other checks ran with the default settings.")
     detail = anonymous(" ".join(f"{name}={os.environ[name]}" for name in VARIABLES if os.getenv(name))) or "defaults"
+    if messages := misspellings():
+        return Finding("settings", detail, "warning", " ".join(messages))
     if not given.enable:
         return Finding("settings", detail, "warning", f"vLLM runs its stock tower until {PREFIX}ENABLE is unset.")
     return Finding("settings", detail)

@@ -2,11 +2,12 @@
 
 import os
 from importlib import import_module
+from inspect import signature
 
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
-# vLLM 0.36 has a model runner for CPUs that lack Triton. 0.23 needs none.
+# From 0.34, vLLM has a model runner for CPUs that lack Triton. Earlier releases need none.
 HAS_STANDALONE_RUNNER = hasattr(CpuPlatform, "uses_standalone_cpu_model_runner")
 START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 
@@ -37,9 +38,10 @@ class StandInPlatform(CpuPlatform):
         if os.environ.get("VLLM_CPU_OMP_THREADS_BIND") == "nobind":
             parallel.distributed_executor_backend, os.environ[START_METHOD] = executor, start_method
         parallel.worker_cls = "vllm_cpu_stand_in.worker.StandInWorker"
-        if not HAS_STANDALONE_RUNNER:
+        upload = import_module("vllm.utils.torch_utils").async_tensor_h2d
+        if "pin_memory" in signature(upload).parameters:
             # 0.23's worker swaps this for a function that pins no memory: too late for a model imported before a fork.
-            import_module("vllm.utils.torch_utils").async_tensor_h2d.__defaults__ = (False,)
+            upload.__defaults__ = (False,)
 
         # With its custom ops off, vLLM runs each layer's plain PyTorch form.
         custom_ops = vllm_config.compilation_config.custom_ops

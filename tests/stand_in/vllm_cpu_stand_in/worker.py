@@ -1,6 +1,7 @@
 """vLLM's CPU worker, with our PyTorch kernels where it expects its C++ ones."""
 
 from importlib import import_module
+from importlib.util import find_spec
 
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
@@ -9,6 +10,7 @@ from vllm_cpu_stand_in import attention, batch, experts, sampling  # noqa: F401 
 from vllm_cpu_stand_in.platform import HAS_STANDALONE_RUNNER
 
 CPU_OPS = "vllm._cpu_ops" if HAS_STANDALONE_RUNNER else "vllm._custom_ops"
+OLDER_EXPERTS = "vllm.model_executor.layers.fused_moe.cpu_fused_moe"
 
 
 class StandInWorker(CPUWorker):
@@ -19,9 +21,9 @@ class StandInWorker(CPUWorker):
         else:
             _replace_kernels(CPU_OPS, attention)
             torch.ops._C.compute_slot_mapping_kernel_impl = batch.fill_slots
-            # For some shapes and CPUs 0.23 would pass over our experts for a fallback of its own, which crashes.
-            fused_moe = import_module("vllm.model_executor.layers.fused_moe.cpu_fused_moe").CPUFusedMOE
-            fused_moe.check_grouped_gemm = lambda self, layer: (True, "vec")
+        if find_spec(OLDER_EXPERTS):
+            # For some shapes and CPUs it would pass over our experts for a fallback of its own, which crashes.
+            import_module(OLDER_EXPERTS).CPUFusedMOE.check_grouped_gemm = lambda self, layer: (True, "vec")
         super().__init__(*args, **kwargs)
         if self.model_config.is_hybrid:
             _install_delta_net()
@@ -44,5 +46,5 @@ def _replace_kernels(target_name, *modules):
     for module in modules:
         for name in module.__all__:
             if not hasattr(target, name):
-                raise AttributeError(f"{target_name} has no kernel named {name}: this vLLM is not 0.23 or 0.36")
+                raise AttributeError(f"{target_name} has no kernel named {name}: the stand-in does not know this vLLM")
             setattr(target, name, getattr(module, name))

@@ -1,47 +1,59 @@
-"""The vLLM plugin. vLLM calls `register` in each of its processes."""
+"""The vLLM plugin. vLLM calls `register` in each of its processes.
+
+This module holds the off switch, so it imports nothing that could fail.
+"""
 
 import logging
 import os
-from functools import partial
+from contextlib import suppress
+from multiprocessing import parent_process
 
-from vllm_ascend_vit import __version__
-from vllm_ascend_vit.settings import PREFIX, VARIABLES, settings
-
-SUPPORTED_VERSIONS = ("0.23", "0.35", "0.36")
+from vllm_ascend_vit import PREFIX
 
 logger = logging.getLogger(__name__)
 
-
-def unsupported_version(version: str) -> str | None:
-    """Why we leave this vLLM alone, or None if we support it."""
-    if ".".join(version.split(".")[:2]) in SUPPORTED_VERSIONS:
-        return None
-    return f"vLLM {version} is not supported, only {', '.join(SUPPORTED_VERSIONS)}"
+_OFF = ("0", "false", "f", "off", "no", "n")
 
 
 def register() -> None:
-    import vllm
-    import vllm.envs
-
     logging.getLogger("vllm_ascend_vit").parent = logging.getLogger("vllm")  # for its handlers and level
 
-    # vLLM keys compiled graphs on the variables that it knows, and warns of the others. This is needed even when we
-    # are off, or switching us on would reuse a stock graph.
-    vllm.envs.environment_variables.update({name: partial(os.getenv, name) for name in VARIABLES})
-    vllm.envs.environment_variables[PREFIX + "VERSION"] = lambda: __version__
+    # vLLM warns of a variable that it does not know, or with --fail-on-environ-validation refuses to start.
+    with suppress(Exception):
+        from vllm.envs import environment_variables
 
-    reason = unsupported_version(vllm.__version__) if settings().enable else f"{PREFIX}ENABLE is false"
-    if reason:
-        if settings().enable and settings().portable_sampling:
-            raise ValueError(f"{PREFIX}PORTABLE_SAMPLING cannot be used: {reason}")
-        # 0.36 loads plugins before it sets up logging, when anything below a warning is dropped.
-        logger.warning("vllm-ascend-vit is off: %s", reason)
-        return
+        for name in os.environ:
+            if name.startswith(PREFIX):
+                environment_variables.setdefault(name, lambda: None)
 
-    from vllm_ascend_vit.hosts.vllm.registry import extend_registered_models
+    switch = os.getenv(f"{PREFIX}ENABLE", "").strip().lower()
+    if switch in _OFF:
+        return _say_off(f"{PREFIX}ENABLE is false")
+    try:
+        from vllm_ascend_vit.settings import settings
+    except Exception as error:  # a broken installation can raise anything
+        return _give_up(error, required=switch == "required")
 
-    extend_registered_models()
-    if settings().portable_sampling:
+    given = settings()
+    try:
+        from vllm_ascend_vit.hosts.vllm.registry import install
+
+        install()
+    except Exception as error:  # and so can a vLLM that has changed
+        return _give_up(error, required=switch == "required" or given.portable_sampling)
+    if given.portable_sampling:
         from vllm_ascend_vit.hosts.vllm import sampling
 
         sampling.install()
+
+
+def _give_up(error: Exception, required: bool) -> None:
+    reason = f"loading it raised {type(error).__name__}: {error}"
+    if required:
+        raise RuntimeError(f"the settings need vllm-ascend-vit, but {reason}") from error
+    _say_off(reason)
+
+
+def _say_off(reason: str) -> None:
+    if parent_process() is None:
+        logger.warning("vllm-ascend-vit is off: %s", reason)

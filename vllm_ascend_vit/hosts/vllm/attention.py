@@ -2,20 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cache
+from inspect import signature
 from typing import Any
 
 from torch import Tensor, nn
-from vllm.distributed import get_tp_group
-from vllm.model_executor.layers.layernorm import GemmaRMSNorm
-from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding, RotaryEmbedding
 
 from vllm_ascend_vit.devices.base import MropeSpec
+from vllm_ascend_vit.hosts.vllm import probes
 from vllm_ascend_vit.hosts.vllm.obstacles import device_obstacle
-from vllm_ascend_vit.ops.mrope import mrope, prepare_mrope
-
-# The classes that `_forward` can stand for. By name: after 0.23 there is no Qwen2Attention, and Qwen2.5-VL has
-# Qwen3's without the norms.
-CLASSES = ("Qwen2Attention", "Qwen3Attention", "Qwen3MoeAttention", "Qwen3NextAttention")
+from vllm_ascend_vit.ops.mrope import mrope
 
 
 @dataclass(frozen=True)
@@ -37,22 +32,26 @@ class _Variant:
             sections=tuple(getattr(layer.rotary_emb, "mrope_section", None) or ()),
             interleaved=getattr(layer.rotary_emb, "mrope_interleaved", False),
             normed=norm is not None,
-            norm_weight_offset=1.0 if isinstance(norm, GemmaRMSNorm) else 0.0,
+            norm_weight_offset=1.0 if isinstance(norm, probes.GemmaRMSNorm) else 0.0,
             gated=getattr(layer, "attn_output_gate", False),
         )
 
 
 def attention_layers(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if any(base.__name__ in CLASSES for base in type(module).__mro__)]
+    return [module for module in model.modules() if probes.is_one_of(module, probes.ATTENTION_CLASSES)]
+
+
+def forward_arguments(layer: Any) -> tuple[str, ...]:
+    return tuple(signature(layer.forward).parameters)
 
 
 def mrope_obstacle(layers: list[Any]) -> str | None:
     """Why vLLM must keep its own rotary, or None."""
-    if not layers:
-        return "this process runs no language model"
     for layer in layers:
-        if type(layer).__name__ not in CLASSES:
+        if type(layer).__name__ not in probes.ATTENTION_CLASSES:
             return f"{type(layer).__name__} has a forward pass of its own"
+        if forward_arguments(layer) not in _FORWARDS:
+            return f"the forward pass of {type(layer).__name__} takes ({', '.join(forward_arguments(layer))})"
         if getattr(layer, "use_fused_qk_norm_rope_gate", False) or getattr(layer, "use_fused_output_gate", False):
             return "vLLM has fused kernels of its own for gated attention on this device"
         if not _only_reads_its_table(layer.rotary_emb):
@@ -62,17 +61,13 @@ def mrope_obstacle(layers: list[Any]) -> str | None:
 
 def _only_reads_its_table(rotary: Any) -> bool:
     """A subclass that fills the table differently, as YaRN does, or that only brings a vendor's kernel, is fine."""
-    known = (MRotaryEmbedding.forward_native, RotaryEmbedding.forward_native)
+    known = (probes.MRotaryEmbedding.forward_native, probes.RotaryEmbedding.forward_native)
     return type(rotary).forward_native in known and rotary.is_neox_style
 
 
-def fuse_mrope(layers: list[Any]) -> str:
-    """Change these instances, since vllm-ascend patches vLLM's classes. Returns the kernel's name."""
-    for layer in layers:
-        layer.__class__, layer.mrope_variant = _fused(layer.__class__), _Variant.of(layer)
-    layer = layers[0]
-    rotary, variant = layer.rotary_emb, layer.mrope_variant
-    spec = MropeSpec(
+def spec_of(layer: Any) -> MropeSpec:
+    rotary, variant = layer.rotary_emb, _Variant.of(layer)
+    return MropeSpec(
         dtype=rotary.dtype,
         table_dtype=rotary.cos_sin_cache.dtype,
         query_heads=layer.num_heads,
@@ -84,16 +79,20 @@ def fuse_mrope(layers: list[Any]) -> str:
         query_normed=variant.normed,
         key_normed=variant.normed,
     )
-    return prepare_mrope(spec, rotary.cos_sin_cache.device, get_tp_group().cpu_group).chosen.name
+
+
+def fuse(layer: Any) -> None:
+    """Change this instance, since vllm-ascend patches vLLM's classes."""
+    layer.mrope_variant = _Variant.of(layer)
+    layer.__class__ = _fused(layer.__class__, forward_arguments(layer))
 
 
 @cache
-def _fused(base: Any) -> type:
-    return type(base.__name__, (base,), {"forward": _forward, "__module__": __name__})
+def _fused(base: Any, arguments: tuple[str, ...]) -> type:
+    return type(base.__name__, (base,), {"forward": _FORWARDS[arguments], "__module__": __name__})
 
 
 def _forward(self: Any, positions: Tensor, hidden_states: Tensor, output: Tensor | None = None) -> Tensor:
-    """On 0.23, Qwen3.5's decoder layers pass `output`, by name, and ignore what is returned."""
     gated = self.mrope_variant.gated
     qkv, _ = self.qkv_proj(hidden_states)
     query, key, value = qkv.split([self.q_size * (1 + gated), self.kv_size, self.kv_size], dim=-1)
@@ -105,6 +104,18 @@ def _forward(self: Any, positions: Tensor, hidden_states: Tensor, output: Tensor
         attended = attended * gate.sigmoid().flatten(1)
     result, _ = self.o_proj(attended)
     return result if output is None else output.copy_(result)
+
+
+def _forward_into(self: Any, positions: Tensor, output: Tensor, hidden_states: Tensor) -> Tensor:
+    """Qwen3.5's, in older releases."""
+    return _forward(self, positions, hidden_states, output)
+
+
+_FORWARDS: dict[tuple[str, ...], Any] = {
+    ("positions", "hidden_states"): _forward,
+    ("positions", "hidden_states", "output"): _forward,
+    ("positions", "output", "hidden_states"): _forward_into,
+}
 
 
 def _rotate(layer: Any, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,39 +1,61 @@
 """Extend whichever class vLLM has registered for an architecture, without importing it before vLLM does."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
-from vllm.model_executor.models.registry import ModelRegistry, _BaseRegisteredModel
+from vllm import ModelRegistry
 
-from vllm_ascend_vit.settings import settings
+from vllm_ascend_vit import PREFIX, __version__
+from vllm_ascend_vit.hosts.vllm import probes
+from vllm_ascend_vit.hosts.vllm.report import Outcome, describe_error, report
+from vllm_ascend_vit.settings import VARIABLES, settings
 
 ARCHITECTURES = (
     "Qwen3VLForConditionalGeneration",
     "Qwen3VLMoeForConditionalGeneration",
+    "Qwen3VLNemotronEmbedModel",
+    "ColQwen3",
+    "OpsColQwen3Model",
     "Qwen3_5ForConditionalGeneration",
     "Qwen3_5MoeForConditionalGeneration",
+    "Qwen3_5ForSlotDecision",
+    "ColQwen3_5",
+    "Qwen4ExpForConditionalGeneration",
+    "Qwen4MoeForConditionalGeneration",
     "Qwen2_5_VLForConditionalGeneration",
+    "Qwen2_5OmniModel",
+    "Qwen2_5OmniForConditionalGeneration",
+    "Qwen2_5OmniThinkerForConditionalGeneration",
     "Qwen3OmniMoeForConditionalGeneration",
     "Qwen3OmniMoeThinkerForConditionalGeneration",
     "Qwen3ASRForConditionalGeneration",
+    "Qwen3ASRRealtimeGeneration",
+    "Qwen3ASRForcedAlignerForTokenClassification",
 )
 # Sequence parallelism is all that we have for these.
 TEXT_ONLY_ARCHITECTURES = ("LlamaForCausalLM", "Qwen3ForCausalLM")
 
 
 @dataclass(frozen=True)
-class _Extended(_BaseRegisteredModel):
+class _Extended:
+    """An entry of vLLM's table. We add no capability, so the original answers all other questions about the class."""
+
     original: Any
     text_only: bool
 
-    def inspect_model_cls(self) -> Any:
-        # We add no capability, so the original's answer holds, and so does vLLM's cache of it.
-        return self.original.inspect_model_cls()
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "original"), name)
 
     def load_model_cls(self) -> type:
-        from vllm_ascend_vit.hosts.vllm.model import extend, extend_text_only
+        base = self.original.load_model_cls()
+        try:
+            from vllm_ascend_vit.hosts.vllm.model import extend
 
-        return (extend_text_only if self.text_only else extend)(self.original.load_model_cls())
+            return extend(base, self.text_only)
+        except Exception as error:  # a broken installation or a changed vLLM can raise anything
+            report({"model": Outcome.aside(f"loading the plugin {describe_error(error)}")})
+            return base
 
 
 class _Models(dict[str, Any]):
@@ -46,7 +68,10 @@ class _Models(dict[str, Any]):
         super().__setitem__(architecture, entry)
 
 
-def extend_registered_models() -> None:
+def install() -> None:
+    for name in VARIABLES:
+        probes.key_compiled_graphs_on(name, os.getenv(name))
+    probes.key_compiled_graphs_on(f"{PREFIX}VERSION", __version__)
     models = _Models()
     for architecture, entry in ModelRegistry.models.items():
         models[architecture] = entry

@@ -1,39 +1,95 @@
 """Our forward pass on the modules of vLLM's towers."""
 
+from collections.abc import Callable
+from functools import cached_property
+from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
-from vllm.model_executor.models.utils import StageMissingLayer
-from vllm.multimodal import MULTIMODAL_REGISTRY
-from vllm.multimodal.encoder_budget import MultiModalBudget
 
+from vllm_ascend_vit.hosts.vllm import probes
+from vllm_ascend_vit.hosts.vllm.report import AUDIO_ENCODER, TOWER
+from vllm_ascend_vit.planning.cost import CostModel
 from vllm_ascend_vit.planning.models import shape_from_config
+from vllm_ascend_vit.settings import Mode
 from vllm_ascend_vit.tower.families import describe
-from vllm_ascend_vit.tower.runner import Grids, Runner
+from vllm_ascend_vit.tower.forward import Setup
+from vllm_ascend_vit.tower.runner import Runner
 from vllm_ascend_vit.tower.spectrogram import unpadded_grids
 
+_ATTRIBUTES = {TOWER: "visual", AUDIO_ENCODER: "audio_tower"}
+_SECTIONS = {TOWER: "vision_config", AUDIO_ENCODER: "audio_config"}
+# The arguments of vLLM's forward pass that ours can stand for: the input, its sizes, and what follows from those.
+_ARGUMENTS = {TOWER: ("x", "grid_thw"), AUDIO_ENCODER: ("input_features", "feature_lens", "aftercnn_lens")}
 
-def thinker_config(vllm_config: VllmConfig) -> Any:
-    """The configuration that holds the towers'. 0.23 leaves it nested in Qwen3-Omni's and Qwen3-ASR's."""
-    config = vllm_config.model_config.hf_config
-    return getattr(config, "thinker_config", config)
+
+def towers_of(model: Any) -> dict[str, Any]:
+    """Those that this process has built. Qwen2.5-Omni's audio encoder is another model, and is left out."""
+    built = {name: getattr(model, attribute, None) for name, attribute in _ATTRIBUTES.items()}
+    if not probes.is_one_of(built[AUDIO_ENCODER], (probes.AUDIO_ENCODER_CLASS,)):
+        del built[AUDIO_ENCODER]
+    return {
+        name: one for name, one in built.items() if one is not None and not isinstance(one, probes.StageMissingLayer)
+    }
 
 
-class _Tower:
-    def __init__(self, module: Any, config: Any) -> None:
+class Tower:
+    def __init__(self, name: str, module: Any, vllm_config: VllmConfig) -> None:
         group = get_tp_group()
-        self._module = module
-        self.runner = Runner(shape_from_config(config), group.device_group, group.cpu_group)
-        self.setup = self.runner.setup(module.device, module.dtype)
+        self.name, self.module = name, module
+        shape = shape_from_config(getattr(probes.thinker_config(vllm_config), _SECTIONS[name]))
+        self.runner = Runner(shape, group.device_group, group.cpu_group)
+        self._stock_forward = module.forward
+        self._signature = signature(module.forward)
 
-    def __call__(self, values: Tensor, grids: Grids) -> Tensor:
-        if self.setup.group is not None:
+    @cached_property
+    def setup(self) -> Setup:
+        """The first use runs the self-check, on all ranks together."""
+        return self.runner.setup(self.module.device, self.module.dtype)
+
+    def install(self, worst_case: "WorstCase") -> None:
+        def forward(*arguments: Any, **options: Any) -> Tensor:
+            values, grids = self._inputs(arguments, options)
+            result = self._run(self.runner, values, grids)
+            worst_case.show_once(self, values, result)
+            return result
+
+        worst_case.towers.append(self)
+        self.module.forward = forward
+
+    def remove(self) -> None:
+        self.module.forward = self._stock_forward
+
+    def forward_passes(self) -> tuple[Callable[..., Tensor], Callable[..., Tensor], Callable[..., Tensor]]:
+        """For comparing: vLLM's, ours on this rank alone with whole frames, and ours with every frame shared."""
+        group, shape = get_tp_group(), self.runner.shape
+
+        def planned(runner: Runner, plan: Mode) -> Callable[..., Tensor]:
+            runner.settings = runner.settings.model_copy(update={"plan": plan, "log_plans": False})
+            return lambda *arguments, **options: self._run(runner, *self._inputs(arguments, options))
+
+        shared = planned(Runner(shape, group.device_group, group.cpu_group), "shared")
+        return self._stock_forward, planned(Runner(shape, None), "whole"), shared
+
+    def _inputs(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Tensor, Any]:
+        """By the names in vLLM's own signature, whatever their order."""
+        given, known = self._signature.bind(*arguments, **options).arguments, _ARGUMENTS[self.name]
+        if unknown := [name for name, value in given.items() if name not in known and value is not None]:
+            raise TypeError(f"vLLM passes its {self.name} `{unknown[0]}`, which ours does not take")
+        values, sizes = given[known[0]], given[known[1]]
+        return values, sizes if self.name == TOWER else unpadded_grids(sizes)
+
+    def _run(self, runner: Runner, values: Tensor, grids: Any) -> Tensor:
+        setup, cost = self.setup, self.setup.cost
+        if runner.ranks > 1:
             # vllm-ascend can destroy the device's group to sleep or to recover from a fault, and make a new one.
-            self.setup = self.setup._replace(group=get_tp_group().device_group)
-        return self.runner(self.setup, describe(self._module, self.setup), values, grids)
+            setup = setup._replace(group=get_tp_group().device_group)
+        elif cost.ranks > 1:
+            setup = setup._replace(group=None, cost=CostModel(cost.shape, cost.profile, 1, cost.item_size))
+        return runner(setup, describe(self.module, setup), values, grids)
 
     def worst_case_bytes(self, tokens: int, input_item_size: int) -> int:
         """For a batch of this many tokens, with its input and result."""
@@ -43,40 +99,21 @@ class _Tower:
         return self.runner.peak_bytes(self.setup, patches) + patches * shape.patch_values * input_item_size + result
 
 
-class Towers:
-    """Takes over the forward pass of each tower that a model has built."""
+class WorstCase:
+    """vLLM sizes the KV cache by one dummy batch. A later one may be larger, hungrier, or for the other tower."""
 
-    def __init__(self, model: Any, vllm_config: VllmConfig) -> None:
-        self._vllm_config = vllm_config
-        self._being_profiled = not vllm_config.model_config.multimodal_config.skip_mm_profiling
-        self.by_name: dict[str, _Tower] = {}
-        for name, attribute, section, forward in (
-            ("tower", "visual", "vision_config", self._see),
-            ("audio encoder", "audio_tower", "audio_config", self._hear),
-        ):
-            module = getattr(model, attribute, None)
-            if module is not None and not isinstance(module, StageMissingLayer):
-                self.by_name[name] = _Tower(module, getattr(thinker_config(vllm_config), section))
-                module.forward = forward
+    def __init__(self, vllm_config: VllmConfig) -> None:
+        self.towers: list[Tower] = []
+        self._budget: int | None = None
+        if not vllm_config.model_config.multimodal_config.skip_mm_profiling:
+            self._budget = probes.MultiModalBudget(vllm_config, probes.MULTIMODAL_REGISTRY).get_encoder_budget()
 
-    def _see(self, x: Tensor, grid_thw: Grids) -> Tensor:
-        return self._run(self.by_name["tower"], x, grid_thw)
-
-    def _hear(self, input_features: Tensor, feature_lens: Tensor, aftercnn_lens: Tensor) -> Tensor:
-        return self._run(self.by_name["audio encoder"], input_features, unpadded_grids(feature_lens))
-
-    def _run(self, tower: _Tower, values: Tensor, grids: Grids) -> Tensor:
-        result = tower(values, grids)
-        if self._being_profiled:
-            self._being_profiled = False
-            self._show_worst_case(tower, values, result)
-        return result
-
-    def _show_worst_case(self, profiled: _Tower, values: Tensor, result: Tensor) -> None:
-        """vLLM sizes the KV cache by one dummy batch. A later one may be larger, hungrier, or for the other tower."""
-        tokens = max(len(result), MultiModalBudget(self._vllm_config, MULTIMODAL_REGISTRY).get_encoder_budget())
+    def show_once(self, profiled: Tower, values: Tensor, result: Tensor) -> None:
+        """Add to the first batch the most that any later one can need."""
+        if self._budget is None:
+            return
+        tokens, self._budget = max(len(result), self._budget), None
         worst = max(
-            tower.worst_case_bytes(tokens, (values if tower is profiled else result).itemsize)
-            for tower in self.by_name.values()
+            tower.worst_case_bytes(tokens, (values if tower is profiled else result).itemsize) for tower in self.towers
         )
         result.new_empty(worst - values.nbytes - result.nbytes, dtype=torch.uint8)

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
-import vllm
 import vllm.envs
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+from vllm_ascend_vit.hosts.vllm import probes
 from vllm_ascend_vit.hosts.vllm.sampling.entry_point import offer_entry_point
 from vllm_ascend_vit.hosts.vllm.sampling.obstacles import config_obstacle, runner_obstacle
 from vllm_ascend_vit.settings import PREFIX
@@ -21,10 +21,9 @@ logger = logging.getLogger(__name__)
 @cache
 def install() -> None:
     """Have this process's vLLM load the processor, and stop its start where the processor could not do its job."""
-    # 0.23 has processors in model runner V1 only. The later versions have V2 only.
-    runner = "v1" if vllm.__version__.startswith("0.23.") else "v2"
+    runner = "v2" if probes.runner_v2_takes_processors() else "v1"
     if runner == "v1" and vllm.envs.VLLM_USE_V2_MODEL_RUNNER:
-        _refuse("model runner V2 of vLLM 0.23 takes no logits processors; unset VLLM_USE_V2_MODEL_RUNNER")
+        _refuse("this vLLM's model runner V2 takes no logits processors; unset VLLM_USE_V2_MODEL_RUNNER")
     offer_entry_point("vllm.logits_processors", f"{__name__}.{runner}:PortableSampling")
     # A processor that vLLM passes over cannot object, so the checks are made from outside.
     _follow(EngineArgs, "create_engine_config", lambda _, config: _refuse(config_obstacle(config)))

@@ -6,13 +6,11 @@ from vllm.distributed import get_tp_group
 
 from vllm_ascend_vit.hosts.vllm.sequence_parallel.obstacles import DECODERS, obstacle
 from vllm_ascend_vit.hosts.vllm.sequence_parallel.steps import largest_captured_step, route_steps
-from vllm_ascend_vit.tower.agreement import require_agreement
 
 
 def shard_long_steps(model: nn.Module, vllm_config: VllmConfig, min_tokens: int) -> tuple[bool, str]:
     """Change this instance if we can. Returns whether we did, and what the start-up line says of it."""
     group, captured = get_tp_group(), largest_captured_step(vllm_config)
-    require_agreement({"SP_MIN_TOKENS": min_tokens}, group.cpu_group, group.device)
     threshold = max(min_tokens, captured + 1)
     decoder = next((module for module in model.modules() if isinstance(module, DECODERS)), None)
     if reason := obstacle(decoder, vllm_config, threshold):
