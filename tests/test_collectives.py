@@ -35,7 +35,7 @@ def same_bits(a, b):
 def exchange(group, function, shards, is_seq_to_head, **options):
     with Observer() as observer:
         result = function(shards[group.rank()], is_seq_to_head, group, **options)
-    return result, [message.smallest_split for message in observer.messages]
+    return result, observer.messages
 
 
 def check_both_ways(groups, function, whole, lengths, head_counts, **options):
@@ -43,10 +43,11 @@ def check_both_ways(groups, function, whole, lengths, head_counts, **options):
     # Each direction starts from the truth, so two mistakes cannot cancel.
     for given, wanted, is_seq_to_head in ((by_rows, by_heads, True), (by_heads, by_rows, False)):
         results = groups.run(len(lengths), exchange, function, given, is_seq_to_head, **options)
-        for (got, splits), expected in zip(results, wanted, strict=True):
+        for (got, [message]), expected in zip(results, wanted, strict=True):
             assert same_bits(got, expected)
-            assert len(splits) == 1
-            assert splits[0] > 0
+            assert message.smallest_split > 0
+            # HCCL has one collective for equal messages and another for sized ones, so all ranks must choose alike.
+            assert message.has_sizes != (min(lengths) == max(lengths) > 0 and min(head_counts) == max(head_counts))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -66,6 +67,9 @@ def test_even_shards(groups, function, batch, ranks, dtype):
         ([2, 7, 3], [6, 5, 5]),
         ([3, 0, 2, 0], [1, 1, 0, 0]),
         ([0, 0], [1, 1]),
+        ([3, 0], [1, 0]),
+        ([2, 1], [2, 1]),
+        ([2, 2], [2, 1]),
         ([1, 2, 3, 4, 0, 1, 2, 3], [3, 3, 3, 3, 2, 2, 2, 2]),
     ],
 )

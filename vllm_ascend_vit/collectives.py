@@ -43,21 +43,34 @@ def rank_and_size(group: ProcessGroup | None) -> tuple[int, int]:
     return rank, dist.get_world_size(group)
 
 
+def _start_all_to_all(receive: Tensor, send: Tensor, *sizes: list[int], group: ProcessGroup) -> dist.Work:
+    work = dist.all_to_all_single(receive, send, *sizes, group=group, async_op=True)
+    assert work is not None
+    return work
+
+
 def start_exchange(
     send: Tensor, receive: Tensor, send_sizes: list[int], receive_sizes: list[int], group: ProcessGroup | None
 ) -> Callable[[], object]:
-    """Start an all-to-all between contiguous buffers, with sizes in elements. Call the result before reading."""
+    """Start an all-to-all between contiguous buffers, with sizes in elements. Call the result before reading.
+
+    Each message's size must be a number of its sender's times a number of its receiver's, such as rows times heads.
+    Then one rank's sizes are all equal only if every rank's are, and all ranks make the same kind of call.
+    """
     send, receive = send.view(-1), receive.view(-1)
     if group is None:
         return lambda: receive.copy_(send)
+
+    # Given sizes, even equal ones, HCCL runs AlltoAllV, which can be slow for large messages on Atlas A3.
+    if all(send_sizes) and len({*send_sizes, *receive_sizes}) == 1:
+        return _start_all_to_all(receive, send, group=group).wait
 
     # HCCL does not promise to take empty messages, so each travels as one element that the receiver drops.
     if not all(send_sizes):
         send = torch.cat([part if len(part) else send.new_zeros(1) for part in send.split(send_sizes)])
     sizes_out, sizes_in = ([max(size, 1) for size in sizes] for sizes in (send_sizes, receive_sizes))
     landing = receive if all(receive_sizes) else receive.new_empty(sum(sizes_in))
-    work = dist.all_to_all_single(landing, send, sizes_in, sizes_out, group=group, async_op=True)
-    assert work is not None
+    work = _start_all_to_all(landing, send, sizes_in, sizes_out, group=group)
 
     def finish() -> None:
         work.wait()

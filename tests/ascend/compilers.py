@@ -75,6 +75,23 @@ def ascend_compiler_output(launch, chip):
     return str(stopped.value)
 
 
+def binary_key(launch):
+    """What Triton's JIT files this launch's binary under. A key that it has not met costs a compilation."""
+    interpreted, arguments = launch
+    kernel = triton.runtime.JITFunction(interpreted.fn, **interpreted.rewriter.kwargs)
+    keys = []
+
+    def instead_of_compiling(key, **_):
+        keys.append(key)
+        return True
+
+    hook = (triton.knobs.runtime, "jit_cache_hook") if hasattr(triton, "knobs") else (type(kernel), "cache_hook")
+    with _placeholder_cann(), patch.object(*hook, instead_of_compiling):
+        compile_launch((kernel, arguments), GPUTarget("npu", "Ascend910B1", 0))
+    [key] = keys
+    return interpreted.fn.__name__, key
+
+
 def reached_last_step(output):
     return "Cannot find bisheng under" in output
 

@@ -3,6 +3,9 @@
 Calls go through the real torch_npu schemas to the functions below, which refuse what Huawei's documentation does
 not allow. They are written from that documentation, not from our references, and compute in float64. A function
 has no parameter for an option that it doesn't model, so passing one is an error.
+
+One exception: the documentation of npu_fused_infer_attention_score allows the TND layout only in bf16, with 8 to 128
+heads of 192. vllm-ascend's own tower goes beyond that, so the limits here are those that the op's errors state.
 """
 
 from functools import cache
@@ -15,6 +18,12 @@ import torch.nn.functional as F
 from vllm_ascend_vit.devices.npu import TILE_ELEMENTS, Npu
 from vllm_ascend_vit.devices.triton.launcher import Launcher
 
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def _require_one_dtype(*tensors, among=FLOATS):
+    assert tensors[0].dtype in among and all(x.dtype == tensors[0].dtype for x in tensors)
+
 
 def _rotate(x, cos, sin):
     low, high = x.double().chunk(2, dim=-1)
@@ -24,12 +33,15 @@ def _rotate(x, cos, sin):
 def npu_rotary_mul(x, cos, sin):
     batch, length, heads, size = x.shape
     assert x.numel() and batch < 1000 and heads < 1000 and size < 896 and size % 2 == 0
-    assert cos.shape == sin.shape == (1, length, 1, size) and x.dtype == cos.dtype == sin.dtype
+    assert cos.shape == sin.shape == (1, length, 1, size) and cos.abs().max() <= 1 and sin.abs().max() <= 1
+    _require_one_dtype(x, cos, sin)
     return _rotate(x, cos, sin)
 
 
 def npu_mrope(positions, query, key, table, head_size, *, mrope_section, rotary_mode="half", cache_mode="default"):
-    assert query.ndim == key.ndim == table.ndim == 2 and query.dtype == key.dtype == table.dtype
+    assert query.ndim == key.ndim == table.ndim == 2 and query.shape[1] % head_size == key.shape[1] % head_size == 0
+    _require_one_dtype(query, key, table)
+    assert positions.dtype in (torch.int32, torch.int64) and positions.shape in ((len(query),), (3, len(query)))
     assert positions.is_contiguous() and ((positions >= 0) & (positions < len(table))).all()
     rotary = table.shape[1]
     assert rotary % 32 == 0 and rotary_mode == "half" and cache_mode in ("default", "interleave")
@@ -50,7 +62,8 @@ def npu_mrope(positions, query, key, table, head_size, *, mrope_section, rotary_
 
 
 def npu_rms_norm(x, gamma, epsilon=1e-6):
-    assert gamma.shape == x.shape[-1:] and gamma.dtype == x.dtype
+    assert gamma.shape == x.shape[-1:] and 2 <= x.ndim <= 8
+    _require_one_dtype(x, gamma)
     inverse = (x.double().square().mean(-1, keepdim=True) + epsilon).rsqrt()
     return (x * inverse * gamma).to(x.dtype), inverse.float()
 
@@ -62,7 +75,8 @@ def npu_add_rms_norm(x1, x2, gamma, epsilon=1e-6):
 
 
 def npu_add_layer_norm(x1, x2, gamma, beta, epsilon=1e-5, additional_output=False):
-    assert x1.numel() and x1.shape == x2.shape and x1.dtype == x2.dtype == gamma.dtype == beta.dtype
+    assert x1.numel() and x1.shape == x2.shape and gamma.shape == beta.shape == x1.shape[-1:]
+    _require_one_dtype(x1, x2, gamma, beta)
     total = x1.double() + x2
     normed, mean, inverse = torch.native_layer_norm(total, gamma.shape, gamma.double(), beta.double(), epsilon)
     total = total if additional_output else torch.full_like(total, torch.nan)
@@ -76,6 +90,7 @@ def npu_swiglu(x, dim=-1):
 
 
 def npu_gelu(x, *, approximate="none"):
+    _require_one_dtype(x)
     return F.gelu(x.double(), approximate=approximate).to(x.dtype)
 
 
@@ -90,7 +105,9 @@ def varlen_attention(query, key, value, query_offsets, key_offsets, scale):
 
 
 def _tnd_attention(query, key, value, heads, layout, query_ends, key_ends, scale):
-    assert layout == "TND" and query.dtype == key.dtype == value.dtype and key.shape == value.shape
+    assert layout == "TND" and key.shape == value.shape and len(query_ends) == len(key_ends)
+    assert all(ends == sorted(ends) for ends in (query_ends, key_ends))  # running totals, not lengths
+    _require_one_dtype(query, key, value)
     assert query.shape[1:] == key.shape[1:] and query.shape[1] == heads <= 256
     assert query_ends[-1] == len(query) > 0 and key_ends[-1] == len(key)
     return varlen_attention(query, key, value, [0, *query_ends], [0, *key_ends], scale)
@@ -100,6 +117,7 @@ def npu_fused_infer_attention_score(
     query, key, value, *, actual_seq_lengths, actual_seq_lengths_kv, input_layout, num_heads=1, scale=1.0, **options
 ):
     assert query.dtype in (torch.float16, torch.bfloat16) and query.shape[2] in (64, 128, 192)
+    assert query.is_contiguous() and key.is_contiguous() and value.is_contiguous()
     assert max(len(query), len(key)) <= 65536 and len(actual_seq_lengths) <= 4096
     assert options == {"num_key_value_heads": num_heads, "block_size": 128}  # as vllm-ascend passes them
     ends = (actual_seq_lengths, actual_seq_lengths_kv)
@@ -131,14 +149,15 @@ class StandInNpu(Npu):
     collective_backend = "gloo"
     timing_rows = 16  # interpreted kernels are slow, and their times mean nothing
 
-    def __init__(self):
+    def __init__(self, chip="Ascend910B1"):
+        self._chip = chip
         _register()
 
     def is_available(self):
         return True
 
     def name(self):
-        return "Ascend910B1"
+        return self._chip
 
     def launcher(self):
         return Launcher(TILE_ELEMENTS, programs=3)

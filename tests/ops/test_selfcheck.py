@@ -1,27 +1,39 @@
 """Deliberately wrong candidates must be dropped, on every rank."""
 
 import logging
+import subprocess
+import sys
 from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.support.observers import Observer
 from vllm_ascend_vit import mrope
 from vllm_ascend_vit.devices import DEVICES
 from vllm_ascend_vit.devices.base import Candidate, Lengths, MropeSpec, TowerSpec
 from vllm_ascend_vit.devices.cpu import Cpu
+from vllm_ascend_vit.devices.gpu import Cuda
 from vllm_ascend_vit.ops import reference, selfcheck
+from vllm_ascend_vit.ops.kernels import TowerKernels, attention_obstacle
 from vllm_ascend_vit.ops.selfcheck import select
+from vllm_ascend_vit.planning.models import BUILT_IN_SHAPES
 
 CPU = torch.device("cpu")
 TOWER = TowerSpec(torch.bfloat16, 4, 72)
+SHAPE = replace(BUILT_IN_SHAPES["qwen3-vl-8b"], head_size=8)
 MROPE = MropeSpec(torch.bfloat16, torch.bfloat16, 4, 2, 128, 128, (24, 20, 20), True, True, True)
 
 
 @contextmanager
-def offering(*candidates):
+def offering(*candidates, accelerator=False):
     class Offering(Cpu):
+        needs_fused_attention = accelerator
+
         def tower_candidates(self, *_):
             return list(candidates)
 
@@ -42,6 +54,12 @@ def padded_scale(q, k, v, lengths, scale, out):
     reference.attention(q, k, v, lengths, 128**-0.5, out)
 
 
+def first_keys_only(q, k, v, lengths, scale, out):
+    if len(lengths.keys) == 1:
+        k, v, lengths = k[:256], v[:256], Lengths(lengths.queries, (len(k[:256]),))
+    reference.attention(q, k, v, lengths, scale, out)
+
+
 def unsupported(*_):
     raise RuntimeError("head size 72\nis not supported")
 
@@ -49,6 +67,7 @@ def unsupported(*_):
 WRONG = {
     "attention crosses frames": ("attention", across_frames, "is off by"),
     "attention scales by the padded size": ("attention", padded_scale, "is off by"),
+    "attention is wrong on long frames": ("attention", first_keys_only, "is off by"),
     "attention writes nothing": ("attention", lambda *_: None, "is off by inf"),
     "attention raises": ("attention", unsupported, "raised RuntimeError: head size 72 is not supported"),
     "rotary turns backwards": ("rotary_pack", lambda x, t, out: reference.rotary_pack(x, t.roll(36, 1), out), "is off"),
@@ -88,19 +107,44 @@ def test_a_fault_on_one_rank_drops_the_candidate_on_all(groups, fault):
         assert failure.endswith("on rank 1")
 
 
-@pytest.mark.parametrize(("our_seconds", "chosen"), [(0.9, "vendor"), (0.8, "triton")])
-def test_ours_must_be_a_fifth_faster(monkeypatch, our_seconds, chosen):
-    """On a clock that only the candidates move."""
+@pytest.fixture
+def taking(monkeypatch):
+    """Makes an op take the given seconds, on a clock that only such ops move."""
     now = [0.0]
-    gelu = reference.gelu
-
-    def taking(seconds):
-        return lambda x: now.append(now[-1] + seconds) or gelu(x)
-
     monkeypatch.setattr(selfcheck, "perf_counter", lambda: now[-1])
-    monkeypatch.setattr(reference, "gelu", taking(2))
-    with offering(Candidate("triton", taking(our_seconds), ours=True), Candidate("vendor", taking(1))):
+
+    def timed(op, seconds, decode_seconds=None):
+        def run(*arguments):
+            decoding = decode_seconds and len(arguments[1]) <= selfcheck.DECODE_ROWS
+            now.append(now[-1] + (decode_seconds if decoding else seconds))
+            return op(*arguments)
+
+        return run
+
+    return timed
+
+
+@pytest.mark.parametrize(("our_seconds", "chosen"), [(0.9, "vendor"), (0.8, "triton")])
+def test_ours_must_be_a_fifth_faster(monkeypatch, taking, our_seconds, chosen):
+    gelu = reference.gelu
+    monkeypatch.setattr(reference, "gelu", taking(gelu, 2))
+    with offering(Candidate("triton", taking(gelu, our_seconds), ours=True), Candidate("vendor", taking(gelu, 1))):
         assert select("gelu", TOWER, CPU, None).chosen.name == chosen
+
+
+@pytest.mark.parametrize(("our_decode_seconds", "chosen"), [(1.2, "vendor"), (1, "triton")])
+def test_an_mrope_that_is_slower_at_decode_does_not_win_on_prefill(monkeypatch, taking, our_decode_seconds, chosen):
+    plain = reference.mrope
+    monkeypatch.setattr(reference, "mrope", taking(plain, 200, 8))
+    ours = Candidate("triton", taking(plain, 10, our_decode_seconds), ours=True)
+    with offering(ours, Candidate("vendor", taking(plain, 100, 1))):
+        assert select("mrope", MROPE, CPU, None).chosen.name == chosen
+
+
+@pytest.mark.parametrize(("accelerator", "chosen"), [(True, "vendor"), (False, "reference")])
+def test_on_an_accelerator_attention_frame_by_frame_never_wins_on_time(taking, accelerator, chosen):
+    with offering(Candidate("vendor", taking(reference.attention, 1)), accelerator=accelerator):
+        assert select("attention", TOWER, CPU, None).chosen.name == chosen
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -133,3 +177,112 @@ def test_mrope_is_tried_with_the_norm_weights_that_it_will_get(monkeypatch, capl
         assert "dropped" not in caplog.text
         mrope(*arguments, **{given: torch.ones(8)})
     assert "dropped mrope=vendor: it raised AttributeError" in caplog.text
+
+
+def test_mrope_pinned_to_stock_is_no_pin_for_the_op(set_settings):
+    set_settings(KERNELS="mrope=stock")
+    assert [outcome.name for outcome in select("mrope", MROPE, CPU, None).outcomes] == ["reference", "cpp"]
+
+
+def choose_attention_that_refuses(group, refused_heads):
+    def run(query, *rest):
+        assert query.shape[1] != refused_heads
+        reference.attention(query, *rest)
+
+    with offering(Candidate("vendor", run), accelerator=True):
+        return TowerKernels.choose(replace(SHAPE, activation="gelu"), torch.float32, CPU, group)["attention"].name
+
+
+@pytest.mark.parametrize(
+    ("ranks", "refused_heads", "chosen"), [(2, 8, "reference"), (3, 1, "reference"), (2, 1, "vendor")]
+)
+def test_attention_is_tried_with_the_heads_that_a_rank_will_hold(groups, ranks, refused_heads, chosen):
+    assert groups.run(ranks, choose_attention_that_refuses, refused_heads) == [chosen] * ranks
+
+
+class TaskQueue(TorchDispatchMode):
+    """As torch_npu's: once a kernel has failed and the error has been raised, ops are skipped without a word."""
+
+    ended = False
+
+    def failing_kernel(self, *_):
+        self.ended = True
+        raise RuntimeError("The Inner error is reported as above")
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        skipped = self.ended and torch.is_tensor(result) and result.is_floating_point()
+        return torch.zeros_like(result) if skipped else result
+
+
+def error_when_rank_1_fails(group, fault):
+    queue, spec = TaskQueue(), TOWER
+    first = queue.failing_kernel if (group.rank(), fault) == (1, "device") else reference.gelu
+    if (group.rank(), fault) == (1, "inputs"):
+        spec = replace(TOWER, heads=-1)
+    with offering(Candidate("guilty", first), Candidate("next", reference.gelu)), queue:
+        try:
+            select("gelu", spec, CPU, group)
+        except RuntimeError as error:
+            return str(error)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("device", "guilty raised RuntimeError: The Inner"), ("inputs", "it raised")]
+)
+def test_what_stops_the_self_check_on_one_rank_is_raised_on_all(groups, fault, cause):
+    [message] = set(groups.run(3, error_when_rank_1_fails, fault))
+    assert message.startswith(f"the self-check of gelu stopped on rank 1: {cause}")
+
+
+def test_an_error_while_listing_drops_only_those_candidates(monkeypatch):
+    host = SimpleNamespace(flash_attn_varlen_func=None, get_flash_attn_version=lambda: 2)  # it takes no head size
+    monkeypatch.setitem(sys.modules, "vllm.v1.attention.backends.fa_utils", host)
+    offered = {one.name: type(one.missing) for one in Cuda().candidates("attention", TOWER)}
+    assert offered == {"flash_attn_varlen_func": TypeError, "flash_attention_forward": type(None)}
+
+
+def test_a_device_that_cannot_list_anything_keeps_the_reference(monkeypatch, set_settings, caplog):
+    monkeypatch.setattr(Cpu, "tower_candidates", unsupported)
+    monkeypatch.setattr(Cpu, "needs_fused_attention", True)
+    assert select("gelu", TOWER, CPU, None).chosen.name == "reference"
+    assert "dropped gelu=cpu: it raised RuntimeError: head size 72" in caplog.text
+    assert "head size 72" in attention_obstacle(SHAPE, torch.float32, CPU)
+    set_settings(KERNELS="gelu=cpp")
+    with pytest.raises(ValueError, match="pins gelu=cpp, but cpu raised RuntimeError: head size 72"):
+        select("gelu", TOWER, CPU, None)
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "attention", "pin", "before", "after"),
+    [
+        (False, None, "", False, False),
+        (True, None, "", True, True),
+        (True, None, "attention=reference", False, False),
+        (True, across_frames, "", False, True),
+        (True, reference.attention, "", False, False),
+    ],
+)
+def test_a_server_keeps_its_tower_without_a_fused_attention(set_settings, accelerator, attention, pin, before, after):
+    set_settings(KERNELS=pin)
+    with offering(*[Candidate("vendor", attention)] * bool(attention), accelerator=accelerator):
+        with Observer() as observer:
+            assert bool(attention_obstacle(SHAPE, torch.float32, CPU)) == before
+        assert not observer.ops
+        assert bool(TowerKernels.choose(SHAPE, torch.float32, CPU, None).obstacle(CPU)) == after
+
+
+def test_the_cpp_library_need_not_load():
+    program = """if True:
+        import sys, torch
+        sys.modules["vllm_ascend_vit._C"] = None
+        from vllm_ascend_vit.devices import DEVICES, base
+        from vllm_ascend_vit.ops.selfcheck import select
+        import vllm_ascend_vit.ops.mrope, vllm_ascend_vit.tower.runner
+        spec, cpu = base.TowerSpec(torch.bfloat16, 2, 8), DEVICES["cpu"]
+        print(*(one.name for one in DEVICES["cuda"].candidates("attention", spec)))
+        print(select("gelu", spec, torch.device("cpu"), None).chosen.name, cpu.name(), cpu.emulates(spec.dtype))
+    """
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert ran.stdout.startswith("flash_attention_forward\nreference ")
+    assert "dropped gelu=cpp: it raised ModuleNotFoundError" in ran.stderr

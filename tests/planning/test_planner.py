@@ -58,6 +58,7 @@ def test_each_patch_and_each_query_of_each_head_is_computed_once(seed):
             for frame in one.whole[rank]:
                 attended[frame.first : frame.first + frame.patches] += 1
             for piece in heads.pieces(one.shared, head_count, ranks, rank):
+                assert len(piece.heads) in heads.piece_heads(head_count, ranks)
                 assert set(piece.heads) <= set(heads.window(head_count, ranks, rank))
                 attended[
                     shared_rows[piece.queries.start : piece.queries.stop], piece.heads.start : piece.heads.stop
@@ -115,6 +116,26 @@ def test_with_free_links_the_busiest_rank_is_within_5_percent_of_the_mean(ranks)
 def test_one_large_image_is_shared():
     (one,) = plan_batch([(1, 68, 120)], cost_model(4), 8192)
     assert one.shards == (2040,) * 4
+
+
+@pytest.mark.parametrize(
+    ("profile", "grids", "shards", "padded"),
+    [
+        ("910c", [(1, 68, 120)], (2040,) * 4, False),
+        ("910c", [(1, 66, 118)], (1948, 1948, 1948, 1944), True),
+        ("910c", [(1, 70, 118)], (2068, 2068, 2068, 2056), True),
+        ("910b", [(1, 70, 118)], (2068, 2064, 2064, 2064), False),
+    ],
+)
+def test_one_image_is_padded_at_its_end_where_uneven_messages_are_slow(profile, grids, shards, padded):
+    (one,) = plan_batch(grids, cost_model(4, profile), 8192)
+    assert (one.shards, one.padded) == (shards, padded)
+
+
+def test_padding_between_shards_must_be_worth_its_copies():
+    cost = cost_model(4, "910c")
+    assert cost.pads([2000, 1500, 2000, 2000])
+    assert not cost.pads([20, 16, 20, 20])
 
 
 def test_a_thumbnail_is_not_worth_an_exchange():

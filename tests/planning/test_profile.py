@@ -24,7 +24,7 @@ VERSION_1 = {
 def test_version_1_opens_whole(tmp_path, encoding):
     (tmp_path / "p.json").write_text(json.dumps(VERSION_1), encoding=encoding)
     profile = load_profile(str(tmp_path / "p.json"))
-    assert profile.model_dump(mode="json") == VERSION_1
+    assert profile.model_dump(mode="json") == VERSION_1 | {"uneven_slowdown": 1}
     assert [profile.link_rate(ranks) for ranks in (2, 3, 16)] == [2e10, 3e10, 4e10]
 
 
@@ -36,6 +36,10 @@ def test_version_1_opens_whole(tmp_path, encoding):
         (json.dumps(VERSION_1 | {"linear_flops": inf}), "linear_flops: Input should be a finite number"),
         (json.dumps(VERSION_1 | {"launch_seconds": nan}), "launch_seconds: Input should be a finite number"),
         (json.dumps(VERSION_1 | {"link_bytes_per_second": {2: inf}}), "link_bytes_per_second: .* a finite number"),
+        (
+            json.dumps(VERSION_1 | {"uneven_slowdown": 0.5}),
+            "uneven_slowdown: Input should be greater than or equal to 1",
+        ),
         ("{", "Invalid JSON"),
         ('{"name": "caf\xe9"}', "Invalid JSON"),
     ],

@@ -12,6 +12,7 @@ class Message(NamedTuple):
     op: str
     bytes_to_peers: int
     smallest_split: int
+    has_sizes: bool = False
 
 
 class Observer(TorchDispatchMode):
@@ -56,7 +57,9 @@ def _message(name, args):
     ranks = group.size()
     if "alltoall" in name:
         _, sent, _, received_splits, splits = args[:5]
-        return Message(name, (sum(splits) - splits[group.rank()]) * sent.itemsize, min(*splits, *received_splits))
+        if not splits:
+            return Message(name, sent.nbytes // ranks * (ranks - 1), sent.numel() // ranks)
+        return Message(name, (sum(splits) - splits[group.rank()]) * sent.itemsize, min(*splits, *received_splits), True)
     if "allreduce" in name:
         # The least that any all-reduce sends: a reduce-scatter and an all-gather.
         (tensor,) = args[0]

@@ -3,6 +3,7 @@
 from copy import deepcopy
 from functools import cache
 from typing import NamedTuple
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.support.towers import relative_error
 from vllm_ascend_vit import VisionTower, accelerate
 from vllm_ascend_vit.devices.cpu import Cpu
 from vllm_ascend_vit.settings import Settings
+from vllm_ascend_vit.tower.attention import PassAttention
 
 # Sides that are no multiple of a window; lengths that end inside a chunk, and at the end of a frame.
 BATCHES = {
@@ -44,7 +46,7 @@ def stock_output(checkpoint, name, batch, dtype=torch.float32):
 class Run(NamedTuple):
     output: dict
     patches: int
-    """That went through this rank's first projection."""
+    """That went through a block on this rank."""
     exchanges: int
     peak_bytes: int
     bound_bytes: int
@@ -52,23 +54,27 @@ class Run(NamedTuple):
 
 @torch.no_grad()
 def run(group, checkpoint, name, batch, dtype=torch.float32, row_tile=100, **settings):
-    tower, rows = TOWERS[name], []
+    tower = TOWERS[name]
     module = accelerate(deepcopy(stock_tower(checkpoint, tower, dtype)), group)
     stock_tower.cache_clear()  # or eight ranks would each keep every model
     adapter = module.forward.adapter
     adapter.runner.settings = Settings(**settings)
     setup = adapter.setup()
-    projection = module.blocks[0].attn.proj if tower.attribute == "visual" else module.layers[0].self_attn.out_proj
-    projection.register_forward_hook(lambda _, __, result: rows.append(len(result)))
     inputs = tower_inputs(tower, BATCHES[tower.attribute][batch])
+    rows, put = [], PassAttention.put
+
+    def counting_put(attention, place, qkv, cos_sin):
+        rows.append(len(qkv))
+        put(attention, place, qkv, cos_sin)
+
     usual, Cpu.row_tile = Cpu.row_tile, row_tile
     try:
-        with Observer() as observer:
+        with Observer() as observer, patch.object(PassAttention, "put", counting_put):
             output = module(*inputs)
     finally:
         Cpu.row_tile = usual
     bound = adapter.runner.peak_bytes(setup, len(output.last_hidden_state))
-    return Run(output, sum(rows), len(observer.exchanges()), observer.peak_bytes, bound)
+    return Run(output, sum(rows) // adapter.runner.shape.depth, len(observer.exchanges()), observer.peak_bytes, bound)
 
 
 def assert_matches(output, wanted):

@@ -1,12 +1,18 @@
 """Embeddings from real ranks against transformers'."""
 
+from dataclasses import replace
+from unittest.mock import patch
+
 import pytest
 import torch
 
+from tests.support.observers import Observer
 from tests.support.towers import our_embeddings, our_tower, pixels_for, relative_error, stock_embeddings
 from vllm_ascend_vit import VisionTower
 from vllm_ascend_vit.devices.cpu import Cpu
+from vllm_ascend_vit.planning.cost import CostModel
 from vllm_ascend_vit.planning.profile import BUILT_IN_PROFILES
+from vllm_ascend_vit.tower.memory import peak_bytes
 
 BATCHES = {
     "one image": [(1, 14, 22)],
@@ -54,11 +60,11 @@ def mixed_passes(group, checkpoint, grids, profile):
         Cpu.row_tile = usual
 
 
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("links", [{}, {"overlap": True}, {"uneven_slowdown": 100}], ids=str)
 @pytest.mark.parametrize("ranks", [2, 3, 5])
-def test_several_passes_with_whole_and_shared_frames_together(groups, checkpoint, ranks, overlap):
+def test_several_passes_with_whole_and_shared_frames_together(groups, checkpoint, ranks, links):
     grids = [(1, 2, 2), (2 * ranks, 12, 12), (ranks + 1, 8, 18)]
-    free = {"link_bytes_per_second": {2: 1e10}, "collective_seconds": 0, "launch_seconds": 0, "overlap": overlap}
+    free = {"link_bytes_per_second": {2: 1e10}, "collective_seconds": 0, "launch_seconds": 0} | links
     results, kinds = zip(
         *groups.run(ranks, mixed_passes, checkpoint, grids, BUILT_IN_PROFILES["cpu"].model_copy(update=free)),
         strict=True,
@@ -97,3 +103,29 @@ def test_a_still_image_takes_the_summed_kernel_and_gives_the_same(checkpoint):
     assert 768 in inner_sizes
     assert 1536 not in inner_sizes
     assert_all_match([result], stock_embeddings(checkpoint, grids, pixels=pixels))
+
+
+def padded_pass(group, checkpoint, grids, shards):
+    """All frames shared, in these shards. New buffers hold NaN, so the padding does."""
+    tower, pixels = our_tower(checkpoint, group, plan="shared"), pixels_for(grids)
+    runner, setup = tower.adapter.runner, tower.adapter.setup()
+    plan = [replace(one, shards=shards, padded=True) for one in runner.plan(setup, grids)]
+    torch.use_deterministic_algorithms(True)
+    try:
+        with patch.object(runner, "plan", lambda *_: plan), Observer() as observer:
+            result = tower(pixels, grids)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert observer.exchanges() and not any(message.has_sizes for message in observer.exchanges())
+    padding = setup._replace(cost=CostModel(runner.shape, BUILT_IN_PROFILES["910c"], runner.ranks, 4))
+    assert observer.peak_bytes - result.nbytes <= peak_bytes(padding, max(shards))
+    return result
+
+
+@pytest.mark.parametrize(
+    "shards", [(84, 80), (80, 84), (56, 56, 52), (80, 0, 84), (40, 64, 4, 56, 0), (80, 80, 4, 0, 0)]
+)
+def test_a_padded_exchange_passes_no_sizes_and_its_padding_is_never_read(groups, checkpoint, shards):
+    grids = [(1, 10, 14), (1, 4, 6)]
+    results = groups.run(len(shards), padded_pass, checkpoint, grids, shards)
+    assert_all_match(results, stock_embeddings(checkpoint, grids))

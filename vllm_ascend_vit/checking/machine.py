@@ -11,8 +11,8 @@ import torch
 from vllm_ascend_vit.checking import probes
 from vllm_ascend_vit.checking.findings import REPORT_IT, Finding, failure
 from vllm_ascend_vit.devices import DEVICES
-from vllm_ascend_vit.devices.base import MropeSpec, TowerSpec
-from vllm_ascend_vit.ops.kernels import tower_ops
+from vllm_ascend_vit.devices.base import MropeSpec
+from vllm_ascend_vit.ops.kernels import tower_ops, tower_spec
 from vllm_ascend_vit.planning.shape import TowerShape
 from vllm_ascend_vit.ranks import Rank, RankPool
 from vllm_ascend_vit.settings import PREFIX
@@ -72,7 +72,7 @@ def examine(ranks: Ranks, shape: TowerShape, dtype: torch.dtype) -> Iterator[tup
             return
         yield "installation", ranks.probe(probes.host, "model code", advice=_NO_HOST)
 
-        specs: dict[str, object] = dict.fromkeys(tower_ops(shape), TowerSpec(dtype, shape.heads, shape.head_size))
+        specs: dict[str, object] = dict.fromkeys(tower_ops(shape), tower_spec(shape, dtype, ranks.count))
         specs["mrope"] = MropeSpec(dtype, dtype, 32, 8, 128, 128, (24, 20, 20), True, True, True)  # Qwen3-VL-8B's
         for op, spec in specs.items():
             advice = f"Pin another candidate, as in {PREFIX}KERNELS={op}=reference. {REPORT_IT}"

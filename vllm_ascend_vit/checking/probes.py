@@ -1,5 +1,6 @@
 """What `doctor` runs on each rank."""
 
+from dataclasses import replace
 from importlib import import_module
 from math import isfinite
 
@@ -32,6 +33,9 @@ def host(rank: Rank, name: str) -> Finding:
 
 
 def kernels(rank: Rank, op: OpName, spec: TowerSpec | MropeSpec) -> Finding:
+    if op == "rotary_pack" and isinstance(spec, TowerSpec):  # each op is probed alone, so expect the widest padding
+        attentions = device_for(rank.device).candidates("attention", spec)
+        spec = replace(spec, padded_head_size=max((one.padded_head_size or 0 for one in attentions), default=None))
     selection = select(op, spec, rank.device, rank.group)
     trials = [
         Trial(

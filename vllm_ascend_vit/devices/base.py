@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -16,6 +17,10 @@ class TowerSpec:
     dtype: torch.dtype
     heads: int
     head_size: int
+    shared_heads: tuple[int, ...] = ()
+    """The other head counts that attention meets, in a rank's pieces of shared frames."""
+    padded_head_size: int | None = None
+    """What `rotary_pack` pads whole frames to, for the attention that was chosen."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,13 @@ class MropeSpec:
     key_normed: bool
 
 
+def upload(x: Tensor, device: torch.device) -> Tensor:
+    """`x.to(device)` that leaves the host free. From pageable memory, even a non-blocking copy waits for the stream."""
+    if x.is_cpu and device.type != "cpu":
+        return x.pin_memory().to(device, non_blocking=True)
+    return x.to(device)
+
+
 @dataclass(frozen=True)
 class Lengths:
     """Rows of each frame in one attention call. They stay on the host, so that no layer waits for the device."""
@@ -46,7 +58,7 @@ class Lengths:
         """int32 [2, frames + 1]: where each frame's queries and keys start. Copied to the device once a pass."""
         if device not in self._offsets:
             starts = [list(accumulate(lengths, initial=0)) for lengths in (self.queries, self.keys)]
-            self._offsets[device] = torch.tensor(starts, dtype=torch.int32).to(device, non_blocking=True)
+            self._offsets[device] = upload(torch.tensor(starts, dtype=torch.int32, device="cpu"), device)
         return self._offsets[device]
 
 
@@ -60,6 +72,20 @@ class Candidate:
     """Our C++ or Triton, as opposed to a kernel from torch, the vendor or the host."""
     padded_head_size: int | None = None
     """Attention only: the kernel needs Q, K and V contiguous and zero-padded to this head size."""
+    missing: Exception | None = None
+    """Set where this only holds the place of candidates that could not be listed. Running it raises that error."""
+
+
+def listed(name: str, source: Callable[[], list[Candidate]]) -> list[Candidate]:
+    """The candidates of one source. If listing them raises, the self-check drops `name` and goes on with the rest."""
+    try:
+        return source()
+    except Exception as error:  # a driver or a library can raise anything
+        return [Candidate(name, partial(_fail, error), missing=error)]
+
+
+def _fail(error: Exception, *_: Any) -> None:
+    raise error
 
 
 class Device:
@@ -75,6 +101,8 @@ class Device:
     """Rows on which the self-check times candidates: enough that launches don't decide."""
     synchronous: bool = False
     """Whether reading a tensor's value costs no wait."""
+    needs_fused_attention: bool = True
+    """Whether the reference, which launches kernels for each frame in turn, is only a last resort."""
     native_reduce_scatter: bool = True
     """Whether the collective backend's reduce-scatter sends only half of what its all-reduce does."""
 
@@ -118,6 +146,12 @@ class Device:
     def profile_name(self) -> str:
         """The built-in device profile to plan with until the user calibrates one."""
         return "gpu"
+
+    def candidates(self, op: str, spec: TowerSpec | MropeSpec) -> list[Candidate]:
+        """All that this device offers beside the reference. Launches nothing, and never raises."""
+        if isinstance(spec, MropeSpec):
+            return listed(self.type, partial(self.mrope_candidates, spec))
+        return listed(self.type, partial(self.tower_candidates, op, spec))
 
     def tower_candidates(self, op: str, spec: TowerSpec) -> list[Candidate]:
         """Kernels for one of the tower's ops whose limits `spec` is within."""

@@ -3,6 +3,7 @@
 import ctypes
 import platform
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from vllm_ascend_vit.devices.base import Candidate, Device, Lengths, MropeSpec, TowerSpec
+from vllm_ascend_vit.devices.base import Candidate, Device, Lengths, MropeSpec, TowerSpec, listed
 
 _ops = torch.ops.vllm_ascend_vit_cpu
 _X86 = platform.machine() == "x86_64"
@@ -23,6 +24,33 @@ _EPILOGUES: dict[str | None, tuple[str, list[float], str]] = {
     "gelu_pytorch_tanh": ("gelu", [], "tanh"),
     "silu": ("swish", [], ""),
 }
+
+
+def _instruction_sets() -> list[str]:
+    """Best first. The library is loaded here and not on import, since an accelerator must work without it."""
+    import_module("vllm_ascend_vit._C")
+    return _ops.instruction_sets()
+
+
+def _known_instruction_sets() -> list[str]:
+    try:
+        return _instruction_sets()
+    except ImportError:  # the self-check reports it
+        return []
+
+
+def _cpp_candidates(op: str, dtype: torch.dtype) -> list[Candidate]:
+    has_bf16 = "avx512_bf16" in _instruction_sets()
+    kernels: dict[str, Callable[..., Any]] = {
+        "mrope": _mrope,
+        "rotary_pack": _ops.rotary_pack.default,
+        "add_layer_norm": _add_layer_norm,
+        "add_rms_norm": _add_rms_norm,
+        "gelu": _gelu,
+    }
+    if dtype == torch.bfloat16 and has_bf16:
+        kernels["attention"] = _attention
+    return [Candidate("cpp", kernels[op], ours=True)] if op in kernels else []
 
 
 def _mrope(positions: Tensor, query: Tensor, key: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
@@ -75,10 +103,8 @@ class Cpu(Device):
     chunk_tile = 8
     timing_rows = 384
     synchronous = True
+    needs_fused_attention = False
     native_reduce_scatter = False  # gloo all-reduces a copy of the input and keeps a slice
-
-    def __init__(self) -> None:
-        import_module("vllm_ascend_vit._C")
 
     def count(self) -> None:
         return None
@@ -93,7 +119,7 @@ class Cpu(Device):
         return torch.device("cpu")
 
     def name(self) -> str:
-        return f"{platform.machine()} CPU ({_ops.instruction_sets()[0]})"
+        return f"{platform.machine()} CPU ({next(iter(_known_instruction_sets()), 'without our C++')})"
 
     def watch_memory(self) -> Callable[[], int]:
         ctypes.CDLL(None).malloc_trim(0)  # freed memory that is still resident would hide new use
@@ -105,23 +131,15 @@ class Cpu(Device):
         return "cpu"
 
     def tower_candidates(self, op: str, spec: TowerSpec) -> list[Candidate]:
-        kernels: dict[str, Callable[..., Any]] = {
-            "rotary_pack": _ops.rotary_pack.default,
-            "add_layer_norm": _add_layer_norm,
-            "add_rms_norm": _add_rms_norm,
-            "gelu": _gelu,
-        }
-        if spec.dtype == torch.bfloat16 and "avx512_bf16" in _ops.instruction_sets():
-            kernels["attention"] = _attention
-        return [Candidate("cpp", kernels[op], ours=True)] if op in kernels else []
+        return listed("cpp", partial(_cpp_candidates, op, spec.dtype))
 
     def mrope_candidates(self, spec: MropeSpec) -> list[Candidate]:
-        return [Candidate("cpp", _mrope, ours=True)]
+        return listed("cpp", partial(_cpp_candidates, "mrope", spec.dtype))
 
     def emulates(self, dtype: torch.dtype) -> bool:
         if dtype == torch.bfloat16:
             # oneDNN also claims bfloat16 on the first CPUs with AVX-512, where it converts every operand.
-            has_instructions = not _X86 or "avx512_bf16" in _ops.instruction_sets()
+            has_instructions = not _X86 or "avx512_bf16" in _known_instruction_sets()
             return not (has_instructions and torch.ops.mkldnn._is_mkldnn_bf16_supported())
         return dtype == torch.float16 and not torch.ops.mkldnn._is_mkldnn_fp16_supported()
 

@@ -8,13 +8,14 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from vllm_ascend_vit.devices.base import Candidate, Device, Lengths, MropeSpec, TowerSpec
+from vllm_ascend_vit.devices.base import Candidate, Device, Lengths, MropeSpec, TowerSpec, listed
 from vllm_ascend_vit.devices.triton import triton_candidates
 from vllm_ascend_vit.devices.triton.launcher import Launcher
 
 # Sixteen elements a thread. The grid is several waves on the largest GPUs, so its tail costs little.
 LAUNCHER = Launcher(tile_elements=2048, programs=16384)
 MAX_FRAMES = 65535  # FlashAttention puts frames on an axis of the grid that ends here
+HOST_FLASH = "flash_attn_varlen_func"
 
 
 def _torch_flash(
@@ -60,21 +61,24 @@ def _attention(
         start = end
 
 
+def _host_candidates(head_size: int) -> list[Candidate]:
+    """vLLM's FlashAttention, if vLLM is the host and has loaded one."""
+    host = sys.modules.get("vllm.v1.attention.backends.fa_utils")
+    if host is None or not hasattr(host, HOST_FLASH):
+        return []
+    return [Candidate(HOST_FLASH, partial(_attention, _host_flash(host, head_size)))]
+
+
 class Gpu(Device):
-    def flash_kernels(self, head_size: int) -> dict[str, Callable[..., Tensor]]:
-        """vLLM's FlashAttention, if vLLM is the host and has loaded one."""
-        host = sys.modules.get("vllm.v1.attention.backends.fa_utils")
-        if host is None or not hasattr(host, "flash_attn_varlen_func"):
-            return {}
-        return {"flash_attn_varlen_func": _host_flash(host, head_size)}
+    def flash_candidates(self, head_size: int) -> list[Candidate]:
+        return listed(HOST_FLASH, partial(_host_candidates, head_size))
 
     def tower_candidates(self, op: str, spec: TowerSpec) -> list[Candidate]:
         if op != "attention":
             return triton_candidates(op, LAUNCHER)
         if spec.dtype not in (torch.float16, torch.bfloat16) or spec.head_size % 8 or spec.head_size > 256:
             return []
-        kernels = self.flash_kernels(spec.head_size)
-        return [Candidate(name, partial(_attention, flash)) for name, flash in kernels.items()]
+        return self.flash_candidates(spec.head_size)
 
     def mrope_candidates(self, spec: MropeSpec) -> list[Candidate]:
         return triton_candidates("mrope", LAUNCHER)
@@ -90,8 +94,9 @@ class Cuda(Gpu):
     def use_full_float32(self) -> None:
         torch.backends.cudnn.allow_tf32 = False  # on by default for convolutions
 
-    def flash_kernels(self, head_size: int) -> dict[str, Callable[..., Tensor]]:
-        return {**super().flash_kernels(head_size), "flash_attention_forward": _torch_flash}
+    def flash_candidates(self, head_size: int) -> list[Candidate]:
+        own = Candidate("flash_attention_forward", partial(_attention, _torch_flash))
+        return [*super().flash_candidates(head_size), own]
 
 
 class Xpu(Gpu):

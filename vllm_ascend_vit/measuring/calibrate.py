@@ -1,16 +1,16 @@
 """Measure the cost model's constants. All ranks work at once, so contention for memory and links is included."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 
 from vllm_ascend_vit.collectives import start_exchange
 from vllm_ascend_vit.devices import device_for
-from vllm_ascend_vit.devices.base import TowerSpec
 from vllm_ascend_vit.measuring.clock import median_seconds
 from vllm_ascend_vit.ops import trials
-from vllm_ascend_vit.ops.kernels import TowerKernels
+from vllm_ascend_vit.ops.kernels import TowerKernels, tower_spec
 from vllm_ascend_vit.planning.profile import DeviceProfile
 from vllm_ascend_vit.planning.shape import TowerShape
 from vllm_ascend_vit.ranks import Rank
@@ -19,13 +19,14 @@ _ROWS = 2048
 # Overlap is turned on only if it hides this much of an exchange, and shows in a block's time.
 _LEAST_HIDDEN = 0.5
 _LEAST_GAIN = 0.03
+_LEAST_SLOWDOWN = 1.2  # less than this may be noise
 
 
 @torch.inference_mode()
 def calibrate(rank: Rank, shape: TowerShape, dtype: torch.dtype) -> DeviceProfile:
     kind, inputs = device_for(rank.device), trials.Inputs(rank.device)
-    spec = TowerSpec(dtype, shape.heads, shape.head_size)
     kernels = TowerKernels.choose(shape, dtype, rank.device, rank.group)
+    spec = replace(tower_spec(shape, dtype), padded_head_size=kernels["attention"].padded_head_size)
     rows, width = max(_ROWS, kind.timing_rows), shape.width
 
     tile = min(rows, kind.row_tile or rows)
@@ -33,7 +34,7 @@ def calibrate(rank: Rank, shape: TowerShape, dtype: torch.dtype) -> DeviceProfil
     layers = [[inputs.normal(*size, dtype=dtype) for size in ((tile, n), (m, n), (m,))] for m, n in sizes]
     linear_seconds = median_seconds(rank, lambda: [F.linear(*layer) for layer in layers])
 
-    attend = trials.attention(kernels["attention"], spec, rows, inputs)[0]
+    attend = trials.usual_call("attention", kernels["attention"], spec, rows, inputs)
     attention_seconds = median_seconds(rank, attend)
 
     # The passes between the matmuls, through the kernels that will make them, and the values that each moves a column.
@@ -41,19 +42,21 @@ def calibrate(rank: Rank, shape: TowerShape, dtype: torch.dtype) -> DeviceProfil
     pass_seconds = pass_values = 0.0
     for op in [op for op in kernels if op in passes]:
         times, values = passes[op]
-        call = getattr(trials, op)(kernels[op], spec, rows, inputs)[0]
+        call = trials.usual_call(op, kernels[op], spec, rows, inputs)
         pass_seconds += times * median_seconds(rank, call, repeats=4)
         pass_values += times * values * rows * width
 
-    def exchange(values_to_each: int) -> Callable[[], Callable[[], object]]:
-        send, receive = torch.zeros(2, rank.count * values_to_each, dtype=dtype, device=rank.device)
-        sizes = [values_to_each] * rank.count
-        return lambda: start_exchange(send, receive, sizes, sizes, rank.group)
+    def exchange(values_to_each: int, fewer_from_rank_0: int = 0) -> Callable[[], Callable[[], object]]:
+        from_each = [values_to_each - fewer_from_rank_0] + [values_to_each] * (rank.count - 1)
+        to_each = [from_each[rank.index]] * rank.count
+        send, receive = (torch.zeros(sum(sizes), dtype=dtype, device=rank.device) for sizes in (to_each, from_each))
+        return lambda: start_exchange(send, receive, to_each, from_each, rank.group)
 
     values_to_each = 3 * rows * width // rank.count
-    small, large = exchange(1), exchange(values_to_each)
+    small, large, uneven = exchange(1), exchange(values_to_each), exchange(values_to_each, width)
     latency = median_seconds(rank, lambda: small()(), repeats=20)
     exchange_seconds = median_seconds(rank, lambda: large()(), repeats=4)
+    slowdown = median_seconds(rank, lambda: uneven()(), repeats=4) / exchange_seconds
 
     def overlapped() -> None:
         finish = large()
@@ -74,4 +77,5 @@ def calibrate(rank: Rank, shape: TowerShape, dtype: torch.dtype) -> DeviceProfil
         collective_seconds=latency,
         launch_seconds=median_seconds(rank, lambda: F.linear(speck, speck), repeats=200),
         overlap=gain > max(_LEAST_HIDDEN * min(exchange_seconds, attention_seconds), _LEAST_GAIN * in_turn),
+        uneven_slowdown=slowdown if slowdown > _LEAST_SLOWDOWN else 1,
     )

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 from math import inf
+from secrets import randbelow
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -22,7 +23,6 @@ logger = logging.getLogger(__name__)
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 REFERENCE = "reference"
 DECODE_ROWS = 8
-_CHECKED_ROWS = 75
 _TIMED_CALLS = 5
 _MARGIN_FOR_OURS = 1.2
 _TIMING_NOISE = 1.05
@@ -78,14 +78,16 @@ def select(op: OpName, spec: TowerSpec | MropeSpec, device: torch.device, group:
     try:
         require_supported_dtype(spec.dtype)
         kind = device_for(device)
-        offered = kind.mrope_candidates(spec) if isinstance(spec, MropeSpec) else kind.tower_candidates(op, spec)
-        candidates |= {candidate.name: candidate for candidate in offered}
-        mine = _try_all([one for one in candidates.values() if pin in (None, one.name)], op, spec, device)
+        candidates |= {candidate.name: candidate for candidate in kind.candidates(op, spec)}
+        tried = [one for one in candidates.values() if pin in (None, one.name)]
+        # A pin that matches nothing may be among those that could not be listed.
+        mine = _try_all(tried or [one for one in candidates.values() if one.missing], op, spec, device)
     except Exception as error:  # the other ranks are waiting for this one's report
         mine = _Report({}, f"it {_raised(error)}")
     reports = _gather(mine, group)
-    if fatal := _first_over_ranks([report.fatal for report in reports]):
-        raise RuntimeError(f"the self-check of {op} stopped: {fatal}")
+    for rank, report in enumerate(reports):
+        if report.fatal:
+            raise RuntimeError(f"the self-check of {op} stopped on rank {rank}: {report.fatal}")
     outcomes = _worst_over_ranks(reports)
 
     passed = [outcome for outcome in outcomes if not outcome.failure]
@@ -99,7 +101,7 @@ def select(op: OpName, spec: TowerSpec | MropeSpec, device: torch.device, group:
         for outcome in outcomes:
             if outcome.failure:
                 logger.warning("vllm-ascend-vit dropped %s=%s: it %s", op, outcome.name, outcome.failure)
-    if op == "attention" and not kind.synchronous:
+    if op == "attention" and kind.needs_fused_attention:
         # The reference makes launches for every frame, so a win on two frames says nothing about a video.
         passed = [outcome for outcome in passed if outcome.name != REFERENCE] or passed
     return Selection(candidates[_fastest(passed, candidates).name], tuple(outcomes))
@@ -116,31 +118,56 @@ def _fastest(passed: list[Outcome], candidates: dict[str, Candidate]) -> Outcome
 
 @torch.inference_mode()
 def _try_all(candidates: list[Candidate], op: OpName, spec: TowerSpec | MropeSpec, device: torch.device) -> _Report:
-    kind, trial = device_for(device), getattr(trials, op)
-    plain = Candidate(REFERENCE, getattr(reference, op))
-    truth = [call() for call in trial(plain, spec, _CHECKED_ROWS, trials.Inputs(torch.device("cpu"), widen=True))]
+    plain, wide = Candidate(REFERENCE, getattr(reference, op)), trials.Inputs(torch.device("cpu"), widen=True)
+    truth = [call() for call in trials.checked_calls(op, plain, spec, device_for(device).timing_rows, wide)]
     outcomes = {}
     for candidate in candidates:
         try:
-            error = max(
-                _row_error(got, wanted)
-                for call, expected in zip(
-                    trial(candidate, spec, _CHECKED_ROWS, trials.Inputs(device)), truth, strict=True
-                )
-                for got, wanted in zip(call(), expected, strict=True)
-            )
-            outcome = Outcome(candidate.name, error)
-            if error > TOLERANCES[spec.dtype]:
-                outcome = outcome._replace(failure=f"is off by {error:.2g} (at most {TOLERANCES[spec.dtype]:g})")
-            elif len(candidates) > 1:
-                sizes = {"seconds": kind.timing_rows} | ({"decode_seconds": DECODE_ROWS} if op == "mrope" else {})
-                for field, rows in sizes.items():
-                    call = trial(candidate, spec, rows, trials.Inputs(device))[0]
-                    outcome = outcome._replace(**{field: _seconds(call, kind)})
+            outcome = _try(candidate, op, spec, device, truth, timed=len(candidates) > 1)
         except Exception as error:  # a vendor's kernel can fail in any way, and the next candidate must still be tried
             outcome = Outcome(candidate.name, failure=_raised(error))
+        if outcome.failure and not _still_computes(device):
+            advice = f"Start again with another candidate, as in {PREFIX}KERNELS={op}=NAME"
+            return _Report({}, f"{candidate.name} {outcome.failure}, and the device now computes nothing. {advice}")
         outcomes[candidate.name] = outcome
     return _Report(outcomes)
+
+
+def _try(
+    candidate: Candidate,
+    op: OpName,
+    spec: TowerSpec | MropeSpec,
+    device: torch.device,
+    truth: list[list[Tensor]],
+    timed: bool,
+) -> Outcome:
+    kind = device_for(device)
+    calls = trials.checked_calls(op, candidate, spec, kind.timing_rows, trials.Inputs(device))
+    error = max(
+        _row_error(got, wanted)
+        for call, expected in zip(calls, truth, strict=True)
+        for got, wanted in zip(call(), expected, strict=True)
+    )
+    if error > TOLERANCES[spec.dtype]:
+        return Outcome(candidate.name, error, failure=f"is off by {error:.2g} (at most {TOLERANCES[spec.dtype]:g})")
+    if not timed:
+        return Outcome(candidate.name, error)
+
+    def seconds(rows: int) -> float:
+        return _seconds(trials.usual_call(op, candidate, spec, rows, trials.Inputs(device)), kind)
+
+    return Outcome(
+        candidate.name, error, seconds(kind.timing_rows), None, seconds(DECODE_ROWS) if op == "mrope" else inf
+    )
+
+
+def _still_computes(device: torch.device) -> bool:
+    """After a kernel fails, torch_npu raises once and then skips every op. So ask for a value that no memory holds."""
+    number = randbelow(1 << 20)
+    try:
+        return torch.full((1,), number, dtype=torch.float32, device=device).add(1).item() == number + 1
+    except RuntimeError:
+        return False
 
 
 def _seconds(call: trials.Call, kind: Device) -> float:

@@ -5,6 +5,7 @@ from math import gcd
 from operator import add
 
 from vllm_ascend_vit.planning.heads import window_heads
+from vllm_ascend_vit.planning.plan import padding_is_last
 from vllm_ascend_vit.planning.profile import DeviceProfile
 from vllm_ascend_vit.planning.shape import TowerShape
 
@@ -64,16 +65,36 @@ class CostModel:
         return max(device_seconds, launches * self.profile.launch_seconds)
 
     def _exchange_seconds(self, shards: Sequence[int]) -> float:
-        # Each shard goes to every peer, so the largest shard sends most and the smallest receives most.
-        largest = max(shards)
-        most_rows = max(largest * (self.ranks - 1), sum(shards) - min(shards))
-        unpacking = 2 * largest * self.shape.width * self._memory_seconds
+        unpacking = 2 * max(shards) * self.shape.width * self._memory_seconds
         per_block = 2 * self.profile.collective_seconds + unpacking
-        return self.shape.full_blocks * per_block + most_rows * self._bytes_to_a_peer / self.link_rate
+        return self.shape.full_blocks * per_block + self._link_seconds(shards) + min(self._uneven_seconds(shards))
 
-    def exchange_bytes(self, shared_patches: int) -> int:
+    def _link_seconds(self, shards: Sequence[int]) -> float:
+        """Each shard goes to every peer, so the largest sets the time, and padding the others adds none."""
+        return max(shards) * (self.ranks - 1) * self._bytes_to_a_peer / self.link_rate
+
+    def _uneven_seconds(self, shards: Sequence[int]) -> tuple[float, float]:
+        """What it adds that the shards differ: sent as they are, and padded."""
+        if min(shards) == max(shards):
+            return 0.0, 0.0
+        as_they_are = (self.profile.uneven_slowdown - 1) * self._link_seconds(shards)
+        if padding_is_last(shards):
+            return as_they_are, 0.0
+        # One copy closes the gaps on arrival, and another opens them for the way back.
+        copies = 2 * sum(shards) * self._bytes_to_a_peer / self.profile.memory_bytes_per_second
+        return as_they_are, copies + 2 * self.shape.full_blocks * self.profile.launch_seconds
+
+    def pads(self, shards: Sequence[int]) -> bool:
+        as_they_are, padded = self._uneven_seconds(shards)
+        return padded < as_they_are
+
+    @property
+    def may_pad(self) -> bool:
+        return self.profile.uneven_slowdown > 1
+
+    def exchange_bytes(self, sent_rows: int) -> int:
         """Sent between ranks in the blocks, by all ranks together."""
-        return shared_patches * (self.ranks - 1) * self._bytes_to_a_peer
+        return sent_rows * (self.ranks - 1) * self._bytes_to_a_peer
 
     def gather_bytes(self, most_patches: int) -> int:
         """Sent by all ranks together. Every shard is padded to the largest."""

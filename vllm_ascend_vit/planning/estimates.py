@@ -16,7 +16,7 @@ class Estimate(NamedTuple):
 
 def plan_estimate(plan: Plan, cost: CostModel) -> Estimate:
     sent = sum(
-        cost.exchange_bytes(sum(one.shards)) + cost.gather_bytes(max(map(one.patches, range(cost.ranks))))
+        cost.exchange_bytes(sum(one.sent_rows)) + cost.gather_bytes(max(map(one.patches, range(cost.ranks))))
         for one in plan
     )
     return Estimate(sum(one.seconds for one in plan), sent)

@@ -44,6 +44,13 @@ def pieces(shared: Sequence[Frame], heads: int, ranks: int, rank: int) -> list[P
     return [piece for piece in found if piece.heads and piece.queries]
 
 
+def piece_heads(heads: int, ranks: int) -> tuple[int, ...]:
+    """Every number of heads that a piece can have. A frame is either long enough for a head to be cut, or not."""
+    batches = [[Frame(0, patches, 1, patches)] for patches in (1, ranks)]
+    counts = {len(one.heads) for batch in batches for rank in range(ranks) for one in pieces(batch, heads, ranks, rank)}
+    return tuple(sorted(counts))
+
+
 def _query_at(shared: Sequence[Frame], part: int, parts: int) -> int:
     """The query before which lies part / parts of a head's arithmetic. A query costs its frame's length."""
     pairs = sum(frame.patches**2 for frame in shared) * part // parts

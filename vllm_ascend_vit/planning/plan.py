@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 Grid = Sequence[int]
@@ -35,6 +36,13 @@ class Pass:
     """Each rank's whole frames."""
     seconds: float
     """Predicted by the cost model."""
+    padded: bool = False
+    """Whether every shard is padded to the largest for the exchange, so that all its messages are equal."""
+
+    @property
+    def sent_rows(self) -> tuple[int, ...]:
+        """The rows of each rank's messages."""
+        return (max(self.shards),) * len(self.shards) if self.padded else self.shards
 
     def patches(self, rank: int) -> int:
         return self.shards[rank] + sum(frame.patches for frame in self.whole[rank])
@@ -47,6 +55,12 @@ class Pass:
 
 
 Plan = tuple[Pass, ...]
+
+
+def padding_is_last(shards: Sequence[int]) -> bool:
+    """Whether padding each shard to the largest would leave no gap between real rows."""
+    largest = max(shards)
+    return all(shard == largest or not following for shard, following in pairwise(shards))
 
 
 def rank_share(plan: Plan, rank: int) -> tuple[int, int]:

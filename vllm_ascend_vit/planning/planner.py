@@ -37,8 +37,8 @@ def plan_batch(grids: Sequence[Grid], cost: CostModel, patch_budget: int, mode: 
         owned: list[list[Frame]] = [[] for _ in range(cost.ranks + 1)]
         for frame, owner in zip(batch, choice.owners, strict=True):
             owned[owner].append(frame)
-        shared = owned.pop(_SHARED)
-        passes.append(Pass(tuple(shared), tuple(choice.shards), tuple(map(tuple, owned)), choice.seconds))
+        shared, shards = tuple(owned.pop(_SHARED)), tuple(choice.shards)
+        passes.append(Pass(shared, shards, tuple(map(tuple, owned)), choice.seconds, cost.pads(shards)))
     return tuple(passes)
 
 
@@ -121,6 +121,9 @@ def _level(loads: list[float], patches: int, cost: CostModel) -> list[int]:
     ranks, unit = cost.ranks, cost.shape.merge_unit
     tokens = patches // unit
     if not tokens or not any(loads):
+        if cost.may_pad:  # the largest shard is no larger this way, and all padding comes last, where it is free
+            most = -(-tokens // ranks)
+            return [min(most, max(tokens - rank * most, 0)) * unit for rank in range(ranks)]
         each, spare = divmod(tokens, ranks)
         return [(each + 1) * unit] * spare + [each * unit] * (ranks - spare)
 

@@ -28,6 +28,8 @@ class DeviceProfile(BaseModel):
     launch_seconds: NonNegativeFloat
     overlap: bool = False
     """Whether attention on whole frames was measured to hide an exchange."""
+    uneven_slowdown: float = Field(1.0, ge=1)
+    """How many times as long an exchange takes when its messages differ in size."""
 
     def link_rate(self, ranks: int) -> float:
         sizes, rates = zip(*sorted(self.link_bytes_per_second.items()), strict=True)
@@ -51,12 +53,13 @@ BUILT_IN_PROFILES = {
         DeviceProfile(
             name="910c",
             measured=False,
-            linear_flops=656e12,
-            attention_flops=328e12,
-            memory_bytes_per_second=1280e9,
-            link_bytes_per_second={2: 260e9},
+            linear_flops=328e12,
+            attention_flops=164e12,
+            memory_bytes_per_second=640e9,
+            link_bytes_per_second={2: 130e9},
             collective_seconds=50e-6,
             launch_seconds=10e-6,
+            uneven_slowdown=2,
         ),
         DeviceProfile(
             name="gpu",

@@ -33,7 +33,7 @@ def as_windows(plan: Pass, rank: int, side: int) -> Pass:
     """The pass as a window block sees it on one rank: each of its windows is a whole frame."""
     mine = tuple(window for span in plan.spans(rank) for window in _windows(span, side))
     whole = tuple(mine if peer == rank else () for peer in range(len(plan.shards)))
-    return replace(plan, shared=(), shards=(0,) * len(plan.shards), whole=whole)
+    return replace(plan, shared=(), shards=(0,) * len(plan.shards), whole=whole, padded=False)
 
 
 def _windows(span: Span, side: int) -> list[Frame]:

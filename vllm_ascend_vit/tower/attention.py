@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from vllm_ascend_vit.collectives import rank_and_size, start_exchange
-from vllm_ascend_vit.devices.base import Candidate, Lengths
+from vllm_ascend_vit.devices.base import Candidate, Lengths, upload
 from vllm_ascend_vit.ops.kernels import TowerKernels
 from vllm_ascend_vit.planning import heads
-from vllm_ascend_vit.planning.plan import Frame, Pass, cut
+from vllm_ascend_vit.planning.plan import Frame, Pass, cut, padding_is_last
 from vllm_ascend_vit.planning.shape import TowerShape
 
 
@@ -44,21 +44,45 @@ class _WholeFrames:
             self._kernel.run(*self._call)
 
 
+class _Gaps:
+    """Attention needs the shared frames' rows end to end, but in a padded exchange a short shard leaves a gap."""
+
+    def __init__(self, plan: Pass, device: torch.device) -> None:
+        real = np.concatenate(
+            [np.arange(rows) < shard for rows, shard in zip(plan.sent_rows, plan.shards, strict=True)]
+        )
+        self._real_rows = upload(torch.from_numpy(real.nonzero()[0]), device)
+        self._fillers = upload(
+            torch.from_numpy(np.where(real, real.cumsum() - 1, 0)), device
+        )  # padding repeats the first row
+
+    def close(self, sent: Tensor, out: Tensor) -> None:
+        torch.index_select(sent, 0, self._real_rows, out=out)
+
+    def open(self, rows: Tensor, out: Tensor) -> None:
+        torch.index_select(rows, 0, self._fillers, out=out)
+
+
 class _SharedFrames:
     def __init__(self, plan: Pass, group: ProcessGroup | None, kernel: Candidate, out: Tensor) -> None:
         rank, ranks = rank_and_size(group)
-        rows, head_count, size = out.shape
+        _, head_count, size = out.shape
         window = heads.window(head_count, ranks, rank)
-        all_rows, head_row = sum(plan.shards), len(window) * size
+        rows, all_rows, head_row = plan.sent_rows[rank], sum(plan.sent_rows), len(window) * size
         self._group, self._kernel, self._out = group, kernel, out
         self._to_each = [rows * head_row] * ranks
-        self._from_each = [shard * head_row for shard in plan.shards]
+        self._from_each = [sent * head_row for sent in plan.sent_rows]
 
+        # Rows of padding travel, but nothing reads them.
         self.packed = out.new_empty(ranks, rows, 3, len(window), size)
-        self._received = out.new_empty(all_rows, 3, len(window), size)
-        self._attended = out.new_empty(all_rows, len(window), size)
+        self._received = self._arriving = out.new_empty(all_rows, 3, len(window), size)
+        self._attended = self._leaving = out.new_empty(all_rows, len(window), size)
         self._returned = out.new_empty(ranks, rows, len(window), size)
-        self._sources = torch.from_numpy(_sources(plan, head_count, rank)).to(out.device, non_blocking=True)
+        self._sources = upload(torch.from_numpy(_sources(plan, head_count, rank)), out.device)
+        self._gaps = _Gaps(plan, out.device) if plan.padded and not padding_is_last(plan.shards) else None
+        if self._gaps:
+            self._received = out.new_empty(sum(plan.shards), 3, len(window), size)
+            self._attended = out.new_empty(sum(plan.shards), len(window), size)
 
         self._paddings: list[tuple[Tensor, Tensor]] = []
         self._calls = [
@@ -82,14 +106,18 @@ class _SharedFrames:
 
     def start_sending(self) -> Callable[[], object]:
         to_each, from_each = ([3 * size for size in sizes] for sizes in (self._to_each, self._from_each))
-        return start_exchange(self.packed, self._received, to_each, from_each, self._group)
+        return start_exchange(self.packed, self._arriving, to_each, from_each, self._group)
 
     def attend(self) -> None:
+        if self._gaps:
+            self._gaps.close(self._arriving, self._received)
         for padded, received in self._paddings:
             padded.copy_(received)
         for call in self._calls:
             self._kernel.run(*call)
-        start_exchange(self._attended, self._returned, self._from_each, self._to_each, self._group)()
+        if self._gaps:
+            self._gaps.open(self._attended, self._leaving)
+        start_exchange(self._leaving, self._returned, self._from_each, self._to_each, self._group)()
         if len(self._out):
             torch.index_select(self._returned.flatten(0, 2), 0, self._sources, out=self._out.flatten(0, 1))
 
@@ -103,7 +131,8 @@ def _sources(plan: Pass, head_count: int, rank: int) -> np.ndarray:
         for piece in heads.pieces(plan.shared, head_count, ranks, peer):
             mine = np.arange(max(piece.queries.start - first_row, 0), min(piece.queries.stop - first_row, rows))
             slots = np.array(piece.heads) - window.start
-            sources[mine, piece.heads.start : piece.heads.stop] = (peer * rows + mine[:, None]) * len(window) + slots
+            places = peer * plan.sent_rows[rank] + mine[:, None]
+            sources[mine, piece.heads.start : piece.heads.stop] = places * len(window) + slots
     return sources.ravel()
 
 

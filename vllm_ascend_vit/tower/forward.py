@@ -34,7 +34,7 @@ def run_pass(setup: Setup, parts: Parts, plan: Pass, values: Tensor, grids: Sequ
     """Fill the rows of `result` that belong to the pass's frames, on every rank."""
     shape, (me, ranks) = setup.cost.shape, rank_and_size(setup.group)
     most_tokens = max(map(plan.patches, range(ranks))) // shape.merge_unit
-    shard = result.new_empty(most_tokens, result.shape[1])
+    shard = result.new_empty(most_tokens, result.shape[1], dtype=setup.dtype)
     embed, most_rows = partial(parts.embed, values, grids), device_for(setup.device).row_tile
     _run_blocks(setup, parts, plan, make_tiles(embed, plan.spans(me), shape.merge_unit, most_rows), shard)
 
@@ -42,7 +42,7 @@ def run_pass(setup: Setup, parts: Parts, plan: Pass, values: Tensor, grids: Sequ
     for rank, tokens in enumerate(gathered.split(most_tokens)):
         if spans := plan.spans(rank):
             rows = token_rows(spans, shape, result.device)
-            result.index_copy_(0, rows, tokens[: len(rows)])
+            result.index_copy_(0, rows, tokens[: len(rows)].to(result.dtype))
 
 
 def _run_blocks(setup: Setup, parts: Parts, plan: Pass, tiles: list[Tile], shard: Tensor) -> None:

@@ -8,6 +8,7 @@ import torch
 from cachetools import LRUCache, cached
 from torch import Tensor
 
+from vllm_ascend_vit.devices.base import upload
 from vllm_ascend_vit.planning.plan import Span
 from vllm_ascend_vit.planning.shape import VisionShape
 from vllm_ascend_vit.tower.rows import window_order
@@ -41,7 +42,7 @@ class Geometry(NamedTuple):
 def geometry_of(spans: Sequence[Span], shape: VisionShape, table_side: int, device: torch.device) -> Geometry:
     frames = [_frame_geometry(span.frame.height, span.frame.width, shape, table_side) for span in spans]
     parts = [frame.rows(slice(span.start, span.stop)) for frame, span in zip(frames, spans, strict=True)]
-    return Geometry(*(torch.cat(tables).to(device, non_blocking=True) for tables in zip(*parts, strict=True)))
+    return Geometry(*(upload(torch.cat(tables), device) for tables in zip(*parts, strict=True)))
 
 
 @cached(LRUCache(CACHE_BYTES, getsizeof=Geometry.nbytes), lock=Lock())

@@ -16,6 +16,8 @@ def peak_bytes(setup: Setup, rank_patches: int) -> int:
     tokens = shape.embedding_size / shape.merge_unit
     stream = 3 * shape.width
     buffers = max(3 * max(padding, 1) * shape.width, 4 * windows) + (4 + 3 * padding) * windows
+    if setup.cost.may_pad:  # messages as large as the largest shard's, and a copy of what arrives without its gaps
+        buffers += min(3 * max(padding, 1) * shape.width, 4 * windows) + 4 * windows
     if shape.window_blocks:
         buffers += (1 + 3 * max(padding, 1)) * shape.width
     # The largest of what comes and goes. References work in fp32, and a vendor's kernel may copy its inputs.

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_ascend_vit.devices.base import upload
 from vllm_ascend_vit.planning.plan import Grid, Span
 from vllm_ascend_vit.planning.shape import VisionShape
 from vllm_ascend_vit.tower.forward import Setup
@@ -22,8 +23,8 @@ def embed_pixels(visual: Any, position_table: Tensor | None, shape: VisionShape,
     table_side = 1 if position_table is None else isqrt(len(position_table))
 
     def embed(pixels: Tensor, grids: Sequence[Grid], spans: Sequence[Span]) -> tuple[Tensor, Tensor]:
-        rows = torch.from_numpy(patch_rows(spans, shape)).to(pixels.device, non_blocking=True)
-        patches = project(normalize(pixels.index_select(0, rows).to(setup.device, non_blocking=True), setup.dtype))
+        rows = upload(torch.from_numpy(patch_rows(spans, shape)), pixels.device)
+        patches = project(normalize(upload(pixels.index_select(0, rows), setup.device), setup.dtype))
         place = geometry_of(spans, shape, table_side, setup.device)
         return patches if position_table is None else place.add_positions(patches, position_table), place.cos_sin
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_ascend_vit.devices.base import upload
 from vllm_ascend_vit.planning.plan import Span
 from vllm_ascend_vit.planning.shape import TowerShape
 
@@ -21,9 +22,7 @@ def patch_rows(spans: Sequence[Span], shape: TowerShape) -> np.ndarray:
 
 def token_rows(spans: Sequence[Span], shape: TowerShape, device: torch.device) -> Tensor:
     """The spans' rows of the result."""
-    return torch.from_numpy(patch_rows(spans, shape)[:: shape.merge_unit] // shape.merge_unit).to(
-        device, non_blocking=True
-    )
+    return upload(torch.from_numpy(patch_rows(spans, shape)[:: shape.merge_unit] // shape.merge_unit), device)
 
 
 def window_order_of_tokens(grids: Sequence[Sequence[int]], shape: TowerShape, device: torch.device) -> Tensor:

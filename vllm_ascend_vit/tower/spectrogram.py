@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_vit.devices import device_for
+from vllm_ascend_vit.devices.base import upload
 from vllm_ascend_vit.planning.plan import Grid, Span
 from vllm_ascend_vit.planning.shape import AudioShape
 from vllm_ascend_vit.tower.forward import Setup
@@ -40,8 +41,8 @@ def embed_spectrogram(encoder: Any, shape: AudioShape, setup: Setup) -> Embed:
 
     def embed(features: Tensor, grids: Sequence[Grid], spans: Sequence[Span]) -> tuple[Tensor, Tensor]:
         columns, padding, wanted = map(torch.from_numpy, _chunks(grids, patch_rows(spans, shape), shape))
-        send = partial(Tensor.to, device=setup.device, non_blocking=True)
-        picked = features.index_select(1, columns.flatten().to(features.device, non_blocking=True))
+        send = partial(upload, device=setup.device)
+        picked = features.index_select(1, upload(columns.flatten(), features.device))
         chunks = send(picked).to(setup.dtype).unflatten(1, columns.shape).masked_fill_(send(padding), 0).transpose(0, 1)
 
         tiles = chunks.split(device_for(setup.device).chunk_tile)

@@ -1,18 +1,28 @@
 """Huawei Ascend, through torch_npu."""
 
+import logging
+import re
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from vllm_ascend_vit.devices.base import Candidate, Device, MropeSpec, TowerSpec
+from vllm_ascend_vit.devices.base import Candidate, Device, MropeSpec, TowerSpec, listed
 from vllm_ascend_vit.devices.npu import attention, mrope, tower
+from vllm_ascend_vit.devices.triton import MODULES as TRITON_OPS
 from vllm_ascend_vit.devices.triton import triton_candidates
 from vllm_ascend_vit.devices.triton.launcher import Launcher
 
+logger = logging.getLogger(__name__)
+
 # A vector core's Unified Buffer is 192 KiB: twelve such tiles in fp32, of which double buffering takes its share.
 TILE_ELEMENTS = 4096
+
+# The chips of Atlas A2 and A3, by the driver's names. "Ascend910B" with no digit is an older chip.
+_PROFILES = {r"Ascend910B\d": "910b", r"Ascend910_93": "910c"}
 
 
 class Npu(Device):
@@ -34,18 +44,33 @@ class Npu(Device):
         torch.get_device_module(self.type).conv.allow_hf32 = False  # on by default
 
     def profile_name(self) -> str:
-        return "910c" if self.name().startswith("Ascend910_93") else "910b"
+        chip = self.name()
+        for pattern, profile in _PROFILES.items():
+            if re.match(pattern, chip):
+                return profile
+        logger.warning(
+            "vllm-ascend-vit has no profile of the %s, and plans as for a 910C: run `plan --calibrate`", chip
+        )
+        return "910c"
 
     def launcher(self) -> Launcher:
         """One program a vector core: further programs would only queue, each at the cost of a launch."""
         return Launcher(TILE_ELEMENTS, torch.get_device_module(self.type).get_device_properties().vector_core_num)
 
     def tower_candidates(self, op: str, spec: TowerSpec) -> list[Candidate]:
-        vendor = attention.candidates(spec) if op == "attention" else tower.candidates(op, spec)
-        return vendor + triton_candidates(op, self.launcher())
+        vendor = attention.candidates if op == "attention" else partial(tower.candidates, op)
+        return self._beside_ours(op, partial(vendor, spec))
 
     def mrope_candidates(self, spec: MropeSpec) -> list[Candidate]:
-        return mrope.candidates(spec) + triton_candidates("mrope", self.launcher())
+        return self._beside_ours("mrope", partial(mrope.candidates, spec))
+
+    def _beside_ours(self, op: str, vendor: Callable[[], list[Candidate]]) -> list[Candidate]:
+        # The 310 series has no Triton, and neither attention. It is not worth trying: a kernel that fails on the device
+        # ends torch_npu's task queue.
+        if self.name().startswith("Ascend310"):
+            return []
+        ours = listed("triton", lambda: triton_candidates(op, self.launcher())) if op in TRITON_OPS else []
+        return listed("torch_npu", vendor) + ours
 
     def install_vllm_ops(self, vllm_config: Any) -> None:
         utils = import_module("vllm_ascend.utils")

@@ -1,6 +1,7 @@
 """The language model's mrope, with the table lookup and the Q and K norms inside."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import triton
 import triton.language as tl
@@ -81,7 +82,7 @@ def _transform_heads(
             tl.store(writes + 2 * HALF + rest, tail.to(target.dtype.element_ty), mask=in_rest)
 
 
-@kernel
+@partial(kernel, any_address=["positions"])  # a slice of the host's buffer, read one value at a time
 def mrope_kernel(
     positions: tl.tensor,
     table: tl.tensor,

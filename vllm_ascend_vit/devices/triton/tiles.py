@@ -1,17 +1,18 @@
 """What the kernels share."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import triton
 import triton.language as tl
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, but the value of an integer argument never causes another compilation."""
+def kernel(function: Callable[..., None], any_address: Sequence[str] = ()) -> Any:
+    """`triton.jit`, but neither an integer's value nor the alignment of `any_address` causes another compilation."""
     parameters = inspect.signature(function).parameters.values()
-    return triton.jit(function, do_not_specialize=[p.name for p in parameters if p.annotation is tl.int64])
+    integers = [parameter.name for parameter in parameters if parameter.annotation is tl.int64]
+    return triton.jit(function, do_not_specialize=[*integers, *any_address])
 
 
 @triton.jit

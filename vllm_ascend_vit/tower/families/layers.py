@@ -30,4 +30,10 @@ def layer_norm(norm: nn.LayerNorm, setup: Setup) -> Norm:
 
 def rms_norm(norm: Any, setup: Setup) -> Norm:
     kernel = setup.kernels["add_rms_norm"].run
-    return Norm(norm, lambda residual, delta: kernel(residual, delta, norm.weight, norm.variance_epsilon))
+    bias = getattr(norm, "bias", None)  # vllm-ascend's has one where quantisation has shifted the activations
+
+    def of_sum(residual: Tensor, delta: Tensor) -> tuple[Tensor, Tensor]:
+        normed, total = kernel(residual, delta, norm.weight, norm.variance_epsilon)
+        return normed if bias is None else normed.add_(bias), total
+
+    return Norm(norm, of_sum)
