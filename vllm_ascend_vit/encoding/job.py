@@ -78,7 +78,9 @@ def _load_tower(rank: Rank, model: str, dtype: torch.dtype) -> VisionTower:
     if rank.count > 1:  # machines may keep the model under different names, or different models under one
         weights = (weight.cpu().view(torch.uint8).numpy() for weight in visual.parameters())
         _agree(rank, {"the checksum of the weights": _checksum(weights)})
-    return VisionTower(visual, rank.group)
+    tower = VisionTower(visual, rank.group)
+    tower.adapter.runner.compares_values = False  # the files are compared; two kinds of CPU may round a resize apart
+    return tower
 
 
 def _job_facts(names: list[str], dtype: torch.dtype) -> dict[str, Any]:

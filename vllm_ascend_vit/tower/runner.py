@@ -1,7 +1,12 @@
 """Plan a batch and run its passes."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from itertools import count
+from threading import RLock
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -16,7 +21,7 @@ from vllm_ascend_vit.planning.planner import patch_limit, plan_batch
 from vllm_ascend_vit.planning.profile import load_profile
 from vllm_ascend_vit.planning.shape import TowerShape
 from vllm_ascend_vit.settings import Settings, settings
-from vllm_ascend_vit.tower.agreement import require_agreement
+from vllm_ascend_vit.tower.agreement import checksum, require_agreement
 from vllm_ascend_vit.tower.forward import Setup, run_pass
 from vllm_ascend_vit.tower.memory import peak_bytes
 from vllm_ascend_vit.tower.parts import Parts
@@ -25,19 +30,46 @@ logger = logging.getLogger(__name__)
 
 Grids = Tensor | Sequence[Grid]
 
+# For each group: the lock that its towers take turns with, and the numbers by which its ranks tell them apart.
+_towers_of: WeakKeyDictionary[ProcessGroup, tuple[RLock, Iterator[int]]] = WeakKeyDictionary()
+
 
 class Runner:
     """Runs a host's tower over a group of ranks. All of them must make the same calls with the same input.
 
-    `host_group` joins the same ranks with gloo. Where it is given, comparing their inputs needs no device sync.
+    A server gives `host_group`, which joins the same ranks with gloo. They all get one message and have one thread, so
+    they compare only sizes, with no device sync. Other ranks also compare the values, and which tower they are in.
     """
 
-    def __init__(self, shape: TowerShape, group: ProcessGroup | None, host_group: ProcessGroup | None = None) -> None:
+    def __init__(
+        self, shape: TowerShape, group: ProcessGroup | None, host_group: ProcessGroup | None = None, name: str = ""
+    ) -> None:
         self.shape = shape
         self.settings: Settings = settings()
         self.rank, self.ranks = rank_and_size(group)
         self._group, self._host_group = (group, host_group or group) if self.ranks > 1 else (None, None)
         self._setups: dict[tuple[torch.device, torch.dtype], Setup] = {}
+        self.compares_values = self.ranks > 1 and host_group is None
+        self.turn: AbstractContextManager[Any] = nullcontext()
+        """Hold it over `setup` and a call, so that another thread's collectives cannot come between theirs."""
+        if self._group and host_group is None:
+            self.turn, numbers = _towers_of.setdefault(self._group, (RLock(), count(1)))
+            name = name or f"number {next(numbers)}"
+        self._name, self._copies = name, count(1)
+
+    def __deepcopy__(self, _: Any) -> "Runner":
+        """On the same ranks. One of them may make a copy alone, to save it, so a copy takes no new number."""
+        host_group = None if self._host_group is self._group else self._host_group
+        return Runner(self.shape, self._group, host_group, f"{self._name}, copy {next(self._copies)}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A group does not outlive its processes, so what is saved runs on one rank."""
+        return Runner, (self.shape, None)
+
+    def agree(self, facts: dict[str, Any], device: torch.device, vote: bool = False) -> bool:
+        """`require_agreement`, for this tower."""
+        with self.turn:
+            return require_agreement({"the tower called": self._name} | facts, self._host_group, device, vote)
 
     def setup(self, device: torch.device, dtype: torch.dtype) -> Setup:
         """Choose kernels and open the links, the first time that a device and dtype are seen."""
@@ -49,7 +81,7 @@ class Runner:
                 "device profile": profile,
                 "kernels": self.settings.kernels,
             }
-            require_agreement(facts, self._host_group, device)
+            self.agree(facts, device)
             kernels = TowerKernels.choose(self.shape, dtype, device, self._host_group)
             # A collective library allocates its buffers on first use, and vLLM's memory profile must see them.
             all_to_all_3d(torch.zeros(1, self.ranks, 1, dtype=dtype, device=device), True, self._group)
@@ -65,14 +97,20 @@ class Runner:
         return peak_bytes(setup, patch_limit(batch_patches, setup.cost, self.settings.patch_budget, self.settings.plan))
 
     @torch.no_grad()
-    def __call__(self, setup: Setup, parts: Parts, values: Tensor, given_grids: Grids) -> Tensor:
-        """[patches / merge unit, all taps' columns], in input order, on every rank."""
+    def __call__(
+        self, setup: Setup, parts: Parts, values: Tensor, given_grids: Grids, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """[patches / merge unit, all taps' columns], in input order, on every rank. By default in the setup's dtype."""
         shape, budget, mode = self.shape, self.settings.patch_budget, self.settings.plan
         given = torch.as_tensor(given_grids, device="cpu")
         grids, size = given.tolist(), list(values.shape)
         facts = {shape.grids_name: grids, f"{shape.input_name}' shape": size, "plan": mode, "patch budget": budget}
-        require_agreement(facts, self._host_group, setup.device)
+        facts |= {"the number of blocks": len(parts.blocks), "the blocks that are read": [t.block for t in parts.taps]}
+        if self.compares_values:
+            facts[f"the checksum of {shape.input_name}"] = checksum(values)
+        self.agree(facts, setup.device)
 
+        _require_taps_to_fit(parts)
         if grids and (given.ndim != 2 or given.is_floating_point()):
             raise ValueError(f"{shape.grids_name} must be {shape.grids_form}; got {given.dtype} {list(given.shape)}")
         shape.check(grids)
@@ -83,7 +121,7 @@ class Runner:
             self._log(plan, patches)
 
         columns = sum(tap.size for tap in parts.taps)
-        result = torch.empty(patches // shape.merge_unit, columns, device=setup.device, dtype=setup.dtype)
+        result = torch.empty(patches // shape.merge_unit, columns, device=setup.device, dtype=dtype or setup.dtype)
         with torch.autocast(setup.device.type, enabled=False):
             for one in plan:
                 run_pass(setup, parts, one, values, grids, result)
@@ -93,3 +131,10 @@ class Runner:
         whole, shared = rank_share(plan, self.rank)
         message = "vllm-ascend-vit: rank %d of %d ran %d of %d patches (%d shared, %d whole)"
         logger.info(message, self.rank, self.ranks, whole + shared, patches, shared, whole)
+
+
+def _require_taps_to_fit(parts: Parts) -> None:
+    """A tap past the last block would leave its columns unwritten, and a block past the last tap would be ignored."""
+    read = sorted(tap.block for tap in parts.taps)
+    if read[0] < 0 or read[-1] != len(parts.blocks) - 1:
+        raise ValueError(f"the tower has {len(parts.blocks)} blocks, but its configuration reads blocks {read}")

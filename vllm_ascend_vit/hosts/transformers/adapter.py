@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -14,15 +15,22 @@ from vllm_ascend_vit.tower.runner import Grids, Runner
 
 
 class Adapter:
-    """Looks the layers up at each call, so the model may still be moved, cast or given adapters."""
+    """Looks the layers up at each call, so the model may still be moved, cast or updated."""
 
     def __init__(self, tower: Any, group: ProcessGroup | None) -> None:
         self.tower = tower
         self.runner = Runner(shape_from_config(tower.config), group)
+        self.result_dtype: torch.dtype | None = None
+        """If it is not that of the weights."""
+
+    def weight(self) -> Tensor:
+        """One that tells the tower's device and dtype."""
+        return float_weight(self.tower, self.runner.shape.family)
 
     def setup(self) -> Setup:
-        weight = float_weight(self.tower, self.runner.shape.family)
-        return self.runner.setup(weight.device, weight.dtype)
+        weight = self.weight()
+        with self.runner.turn:
+            return self.runner.setup(weight.device, weight.dtype)
 
     def patches_after(self, block: int) -> Tap:
         """A tap for the residual stream itself: a token's patches side by side."""
@@ -30,9 +38,11 @@ class Adapter:
         return Tap(block, size, lambda patches: patches.view(-1, size))
 
     def __call__(self, values: Tensor, grids: Grids, more_taps: Sequence[Tap] = ()) -> Tensor:
-        if not values.is_floating_point():
-            name = self.runner.shape.input_name
-            raise ValueError(f"{name} must be the processor's normalised floats; got {values.dtype}")
-        setup = self.setup()
-        parts = describe(self.tower, setup)
-        return self.runner(setup, parts._replace(taps=[*parts.taps, *more_taps]), values, grids)
+        with self.runner.turn:
+            setup = self.setup()
+            if not values.is_floating_point():
+                name = self.runner.shape.input_name
+                self.runner.agree({f"the dtype of {name}": values.dtype}, setup.device)  # or the others would wait
+                raise ValueError(f"{name} must be the processor's normalised floats; got {values.dtype}")
+            parts = describe(self.tower, setup)
+            return self.runner(setup, parts._replace(taps=[*parts.taps, *more_taps]), values, grids, self.result_dtype)

@@ -28,7 +28,9 @@ def stock_embeddings(tower: Any, values: Tensor, grids: Sequence[Grid]) -> Tenso
 
     with ExitStack() as hooks:
         # Older transformers has this mask but never applies it, so only its flash attention keeps to the windows.
-        for layer in tower.layers if hasattr(tower, "_prepare_attention_mask") else ():
+        # Our forward pass keeps to them too, and a hook would turn it off.
+        unmasked = hasattr(tower, "_prepare_attention_mask") and "forward" not in vars(tower)
+        for layer in tower.layers if unmasked else ():
             hooks.enter_context(layer.register_forward_pre_hook(within_windows, with_kwargs=True))
         return tower(values, feature_lens=sizes[:, 0]).last_hidden_state
 

@@ -22,10 +22,14 @@ class VisionTower:
         """Takes over `visual`, a transformers vision model, which is of no further use to the caller."""
         self.adapter = Adapter(visual, group)
         self.shape = self.adapter.runner.shape
-        setup = self.adapter.setup()
-        self.device: torch.device = setup.device
-        self.dtype: torch.dtype = setup.dtype
-        pack(visual, device_for(self.device), self.dtype)
+        self.device: torch.device = self.adapter.weight().device
+        self.dtype: torch.dtype = self.adapter.weight().dtype
+        kind = device_for(self.device)
+        # The ranks exchange activations, so if one of them has to compute in float32, all do.
+        if self.adapter.runner.agree({"dtype": self.dtype}, self.device, vote=kind.emulates(self.dtype)):
+            visual.float()
+            self.adapter.result_dtype = self.dtype
+        pack(visual, kind, self.adapter.setup().dtype)
 
     @classmethod
     def from_pretrained(
