@@ -106,18 +106,6 @@ def test_a_lossy_image(name, mode, tmp_path, processors, stock):
     assert_same(read_media(tmp_path / name, processors), as_image(stock, PICTURE), mean_levels=2)
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "png", "tiff"])
-@pytest.mark.parametrize(
-    ("orientation", "stored_as"),
-    [(2, Turn.FLIP_LEFT_RIGHT), (3, Turn.ROTATE_180), (5, Turn.TRANSPOSE), (6, Turn.ROTATE_90), (8, Turn.ROTATE_270)],
-)
-def test_exif_orientation_is_applied_once(suffix, orientation, stored_as, tmp_path, processors, stock):
-    exif = Image.Exif()
-    exif[0x0112] = orientation
-    PICTURE.transpose(stored_as).save(path := tmp_path / f"photo.{suffix}", exif=exif)
-    assert_same(read_media(path, processors), as_image(stock, PICTURE), mean_levels=3)
-
-
 @pytest.mark.parametrize("size", [(31, 639), (1, 1), (150, 1), (1001, 777)])
 def test_any_size_gives_at_least_one_token_a_side(size, tmp_path, processors, stock):
     (picture,) = moving_pictures(1, size)

@@ -2,18 +2,20 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from io import BytesIO
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import av
 import numpy as np
-from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
 
 from vllm_ascend_vit.containers import open_container
+from vllm_ascend_vit.metadata import without_metadata
 
 MAX_PIXELS = 120_000_000  # of an image, or of one frame
 MAX_FRAMES = 1_000_000
@@ -23,6 +25,15 @@ _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "J
 _VIDEO_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg"
 _ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")  # in the others, further pictures are pages or previews
 _DEFAULT_DELAY_MS = 100  # how long browsers show a frame that has no delay
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 # Ours is the limit, and it gives an error.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -35,7 +46,7 @@ class Still:
     path: Path
 
     def picture(self) -> Image.Image:
-        with Image.open(self.path, formats=_IMAGE_FORMATS) as image:
+        with _image(self.path, decode=True) as image:
             return _as_seen(image)
 
 
@@ -59,21 +70,56 @@ class FewerFrames(ValueError):
         self.frames = frames
 
 
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Turns any failure into a ValueError that names the file. A decoder can fail in any way on a damaged one."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+    except MemoryError as error:
+        raise ValueError(f"{path}: there is not enough memory to decode it") from error
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or f"it is truncated or damaged: {error}"
+        raise ValueError(f"{path}: {cause}") from error
+
+
 def open_media(path: Path) -> Still | Clip:
     """Refuses what is past a limit before decoding any of it."""
     if not path.stat().st_size:
         raise ValueError("the file is empty")
     try:
-        image = Image.open(path, formats=_IMAGE_FORMATS)
+        with _image(path) as image:
+            _require_size(*image.size)
+            if image.format in _ANIMATED_FORMATS and getattr(image, "is_animated", False):
+                return _animation(path, image)
+            return Still(path)
     except UnidentifiedImageError:
         return _video(path)
     except Image.DecompressionBombError:
         raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels") from None
-    with image:
-        _require_size(*image.size)
-        if image.format in _ANIMATED_FORMATS and getattr(image, "is_animated", False):
-            return _animation(path, image)
-        return Still(path)
+
+
+@contextmanager
+def _image(path: Path, decode: bool = False) -> Iterator[Image.Image]:
+    def read(source: BinaryIO) -> Image.Image:
+        image = Image.open(source, formats=_IMAGE_FORMATS)
+        if decode:
+            image.load()
+        return image
+
+    # Given a path, Pillow maps an uncompressed TIFF into memory with the width that it has once turned.
+    with path.open("rb") as file:
+        try:
+            image = read(file)
+        except (Image.DecompressionBombError, MemoryError):
+            raise
+        except Exception:
+            if (bare := without_metadata(file)) is None:
+                raise
+            image = read(BytesIO(bare))
+        with image:
+            yield image
 
 
 def _require_size(width: int, height: int) -> None:
@@ -87,16 +133,23 @@ def _require_length(frames: int) -> None:
 
 
 def _as_seen(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
+    image.load()  # turns a TIFF, and takes its orientation away
+    turn = None
+    # Not `exif_transpose`, which also writes all other tags anew, and fails at one of a wrong type.
+    with suppress(Exception):
+        turn = _TO_UPRIGHT.get(image.getexif()[ExifTags.Base.Orientation])
     if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
         values = np.asarray(image)
         if image.mode == "F" or values.min() < 0 or values.max() > 0xFFFF:
             raise ValueError("its pixels are floats or signed or 32-bit integers, with no set white; use 8 or 16 bits")
-        hidden = values == image.info.get("transparency", -1)
-        image = Image.fromarray(np.where(hidden, 255, values >> 8).astype(np.uint8))
+        tags = getattr(image, "tag_v2", {})  # Pillow neither scales nor inverts a TIFF of more than 8 bits
+        grey = values >> (min(tags.get(ExifTags.Base.BitsPerSample, [16])[0], 16) - 8)
+        if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:
+            grey = 255 - grey
+        image = Image.fromarray(np.where(values == image.info.get("transparency", -1), 255, grey).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image.convert("RGB") if turn is None else image.convert("RGB").transpose(turn)
 
 
 def _animation(path: Path, image: Any) -> Clip:
@@ -111,7 +164,7 @@ def _animation(path: Path, image: Any) -> Clip:
 
 
 def _animation_pictures(path: Path, indices: Collection[int]) -> Iterator[Image.Image]:
-    with Image.open(path, formats=_ANIMATED_FORMATS) as image:
+    with _image(path) as image:
         for index in sorted(indices):
             image.seek(index)
             yield _as_seen(image)

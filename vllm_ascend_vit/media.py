@@ -1,21 +1,15 @@
 """From an image or a video file to the tower's input."""
 
-import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from vllm_ascend_vit.decoding import Clip, FewerFrames, open_media
+from vllm_ascend_vit.decoding import Clip, FewerFrames, naming, open_media
 from vllm_ascend_vit.hosts.transformers.config import Model
 from vllm_ascend_vit.hosts.transformers.processors import Processors
 from vllm_ascend_vit.planning.plan import Grid
-
-# What Pillow's formats raise on a damaged file.
-_DAMAGE = (OSError, SyntaxError, EOFError, RuntimeError, IndexError, struct.error)
 
 
 @dataclass(frozen=True)
@@ -38,12 +32,12 @@ def read_media(path: Path, processors: Processors) -> tuple[Tensor, Tensor]:
 
 def check_media(path: Path) -> None:
     """Raise for a file that `load_media` would refuse on sight. Damage inside a picture shows only in decoding."""
-    with _naming(path):
+    with naming(path):
         open_media(path)
 
 
 def load_media(path: Path, processors: Processors) -> Media:
-    with _naming(path):
+    with naming(path):
         source = open_media(path)
         if not isinstance(source, Clip):
             pixels, grid = processors.image(source.picture())
@@ -52,17 +46,6 @@ def load_media(path: Path, processors: Processors) -> Media:
             return _sampled(source, processors)
         except FewerFrames as found:
             return _sampled(replace(source, frames=found.frames), processors)
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
-    except _DAMAGE as error:
-        cause = getattr(error, "strerror", None) or f"it is truncated or damaged: {error}"
-        raise ValueError(f"{path}: {cause}") from error
 
 
 def _sampled(clip: Clip, processors: Processors) -> Media:

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from vllm_ascend_vit.containers import open_container
+from vllm_ascend_vit.decoding import naming
 from vllm_ascend_vit.hosts.transformers.features import SAMPLE_RATE, log_mel
 
 MAX_SECONDS = 3600
@@ -33,21 +34,26 @@ def is_only_sound(path: Path) -> bool:
 
 def load_sound(path: Path, mel_bins: int) -> Tensor:
     """`input_features`, float32 [mel bins, steps]. A ValueError names the file and the cause."""
+    with naming(path):
+        return log_mel(_samples(path), mel_bins)
+
+
+def _samples(path: Path) -> np.ndarray:
     resampler = av.AudioResampler(format="fltp", rate=SAMPLE_RATE)
     pieces: list[np.ndarray] = []
     samples = 0
     try:
         with _open(path) as container:
             if not container.streams.audio:
-                raise ValueError(f"{path}: it has no sound")
+                raise ValueError("it has no sound")
             for frame in chain(container.decode(audio=0), [None]):
                 for piece in resampler.resample(frame):
                     pieces.append(piece.to_ndarray().mean(axis=0))  # FFmpeg's own downmix would be 3 dB louder
                     samples += piece.samples
                 if max(samples / SAMPLE_RATE, (container.duration or 0) / av.time_base) > MAX_SECONDS:
-                    raise ValueError(f"{path}: it is longer than the limit of {MAX_SECONDS:,} seconds")
+                    raise ValueError(f"it is longer than the limit of {MAX_SECONDS:,} seconds")
     except av.FFmpegError:
-        raise ValueError(f"{path}: it is damaged, or not sound in a supported format") from None
+        raise ValueError("it is damaged, or not sound in a supported format") from None
     if samples < SAMPLE_RATE // 10:
-        raise ValueError(f"{path}: it is shorter than a tenth of a second")
-    return log_mel(np.concatenate(pieces), mel_bins)
+        raise ValueError("it is shorter than a tenth of a second")
+    return np.concatenate(pieces)
