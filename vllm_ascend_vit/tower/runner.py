@@ -102,7 +102,13 @@ class Runner:
     ) -> Tensor:
         """[patches / merge unit, all taps' columns], in input order, on every rank. By default in the setup's dtype."""
         shape, budget, mode = self.shape, self.settings.patch_budget, self.settings.plan
-        given = torch.as_tensor(given_grids, device="cpu")
+        try:
+            given = torch.as_tensor(given_grids, device="cpu")
+        except (TypeError, ValueError, RuntimeError):
+            if isinstance(given_grids, Tensor):  # the device has failed
+                raise
+            self.agree({shape.grids_name: given_grids}, setup.device)  # or the other ranks would wait
+            raise ValueError(f"{shape.grids_name} must be {shape.grids_form}; got {given_grids!r:.200}") from None
         grids, size = given.tolist(), list(values.shape)
         facts = {shape.grids_name: grids, f"{shape.input_name}' shape": size, "plan": mode, "patch budget": budget}
         facts |= {"the number of blocks": len(parts.blocks), "the blocks that are read": [t.block for t in parts.taps]}

@@ -24,16 +24,21 @@ class Config(NamedTuple):
         return self.towers[name]
 
 
-def _fields(model: Model) -> dict[str, Any]:
+def stored_fields(model: Model) -> dict[str, Any]:
     path = Path(model)
     if (path.is_absolute() or path.exists() or str(model).startswith(".")) and not (path / "config.json").is_file():
         raise FileNotFoundError(f"{model} is not a checkpoint folder: it has no config.json")
-    return PreTrainedConfig.get_config_dict(model)[0]
+    try:
+        return PreTrainedConfig.get_config_dict(model)[0]
+    except OSError as error:  # transformers' type for everything
+        if isinstance(error.__context__, ValueError) and path.is_dir():
+            raise ValueError(f"{path / 'config.json'} is not JSON: {error.__context__}") from None
+        raise
 
 
 def hidden_size(model: Model) -> int:
     """Of the language model, whether or not there is a tower."""
-    fields = _fields(model)
+    fields = stored_fields(model)
     for section in ("thinker_config", "text_config"):
         fields = fields.get(section, fields)
     if "hidden_size" not in fields:
@@ -42,7 +47,7 @@ def hidden_size(model: Model) -> int:
 
 
 def load_config(model: Model) -> Config:
-    fields = _fields(model)
+    fields = stored_fields(model)
     model_type = fields.get("model_type")
     if model_type not in MODEL_TYPES:
         raise ValueError(f"{model} is a {model_type} model; supported are {', '.join(MODEL_TYPES)}")

@@ -5,7 +5,6 @@ import sys
 
 import torch
 from torch import Tensor
-from transformers.utils import SAFE_WEIGHTS_NAME
 
 from vllm_ascend_vit.hosts.transformers.checkpoint import open_weights, weight_map
 from vllm_ascend_vit.hosts.transformers.config import Model, load_config
@@ -57,11 +56,11 @@ def _norm_weights(model: Model) -> NormWeights:
     files = weight_map(model)
     weights: NormWeights = {}
     together = (file for key, file in files.items() if _QUERY_NORM.match(key) and files.get(_twin(key)) == file)
-    with open_weights(model, min(together, default=SAFE_WEIGHTS_NAME)) as tensors:
-        keys = set(tensors.keys())
-        for key in keys:
-            if (match := _QUERY_NORM.match(key)) and _twin(key) in keys:
-                weights[int(match[1])] = tensors.get_tensor(key), tensors.get_tensor(_twin(key))
+    for file in sorted(together)[:1]:
+        with open_weights(model, file) as tensors:
+            for key, read in tensors.items():
+                if (match := _QUERY_NORM.match(key)) and _twin(key) in tensors:
+                    weights[int(match[1])] = read(), tensors[_twin(key)]()
     if not weights:
         raise ValueError(f"{model} lacks the language model's q_norm and k_norm weights")
     return dict(sorted(weights.items()))
