@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import resource
 import runpy
 import shutil
 import signal
@@ -22,9 +23,10 @@ from tests.support.faults import FAULTS, STATED_SECONDS, assert_all_end, fail_in
 from tests.support.tables import READER
 from tests.support.towers import relative_error, stock_embeddings
 from tests.support.videos import moving_pictures
+from vllm_ascend_vit.encoding.file import replacing
 from vllm_ascend_vit.encoding.job import encode_files
 from vllm_ascend_vit.media import load_processors, read_media
-from vllm_ascend_vit.ranks import PRELOADED, RankPool
+from vllm_ascend_vit.ranks import PRELOADED, Rank, RankPool
 
 OPTIONS = ["--model", str(READER), "--out", "out.safetensors", "--device", "cpu", "--dtype", "float32"]
 START_SECONDS = 180
@@ -35,6 +37,23 @@ def with_pictures(folder, count=8):
     for index, picture in enumerate(moving_pictures(count)):
         picture.save(folder / "in" / f"{index}.png")
     return folder
+
+
+def test_a_full_disk_names_the_file_and_spares_an_earlier_result(groups, tmp_path):
+    def encode(group, picture, out):
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))  # a write past it fails, as on a full disk
+        try:
+            with pytest.raises(OSError) as raised, replacing(out) as draft:
+                encode_files(Rank(0, 1, torch.device("cpu"), group), [picture], str(READER), torch.float32, draft)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        return str(raised.value)
+
+    (out := tmp_path / "out.safetensors").write_text("earlier")
+    picture = str(with_pictures(tmp_path, 1) / "in" / "0.png")
+    assert groups.run(1, encode, picture, out) == [f"cannot write {out.resolve()}: File too large"]
+    assert [path.read_text() for path in outputs(tmp_path)] == ["earlier"]
 
 
 def outputs(folder):

@@ -1,10 +1,13 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from vllm_ascend_vit import VisionTower
-from vllm_ascend_vit.planning.profile import load_profile
+from vllm_ascend_vit.planning.profile import BUILT_IN_PROFILES, load_profile
 
 
 def test_sizes_become_the_processors_grids(command):
@@ -21,6 +24,15 @@ def test_it_draws_a_bar_a_rank_and_calls_the_times_predictions(command):
     out = command("plan", "--image", "1920x1080", "--video", "8x640x360", "--ranks", 4, "--profile", "910c").out
     assert sum("█▒" in line for line in out.splitlines()) == 4
     assert all(text in out for text in ("data mode", "weights mode", "profile 910c (estimated, not measured)"))
+
+
+def test_it_works_in_an_ascii_locale(tmp_path):
+    profile = BUILT_IN_PROFILES["910b"].model_copy(update={"name": "昇腾"})
+    (tmp_path / "p.json").write_text(profile.model_dump_json(), encoding="utf-8")
+    plan = [sys.executable, "-m", "vllm_ascend_vit", "plan", "--profile", tmp_path / "p.json"]
+    locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONIOENCODING": ""}
+    assert subprocess.check_output(plan, env=locale, encoding="ascii").count("=" * 30) == 2
+    assert json.loads(subprocess.check_output([*plan, "--json"], env=locale))["profile"]["name"] == "昇腾"
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from typer import Option
 from vllm_ascend_vit.cli import options
 from vllm_ascend_vit.cli.break_even import break_even as show_break_even
 from vllm_ascend_vit.cli.options import Dtype, duration, number_columns, results
+from vllm_ascend_vit.settings import settings
 
 if TYPE_CHECKING:
     from vllm_ascend_vit.measuring.harness import Result
@@ -33,6 +34,7 @@ def bench(
     json: options.JsonOption = False,
 ) -> None:
     """Time our tower beside the installed peers, with random weights of the model's shape."""
+    settings()
     if break_even:
         if images or videos or audio or depth:
             raise ValueError("--break-even times the language model, so it takes no batch and no --depth")
@@ -54,7 +56,7 @@ def bench(
     patches = sum(map(shape.patches, grids))
     setting = {"device": kind.name(), "dtype": dtype.value, "depth": shape.depth, "patches": patches}
     if json:
-        results.print_json(data=setting | {"results": [as_json(result) for result in found]})
+        options.print_json(setting | {"results": [as_json(result) for result in found]})
     else:
         results.print("{device}, {dtype}, {depth} blocks, {patches:,} patches\n".format(**setting), as_table(found))
     if departed := [result.name for result in found if not result.agrees]:

@@ -27,7 +27,7 @@ def break_even(hidden_size: int, ranks: int, rounds: int, device: str | None, dt
 
     setting = {"device": kind.name(), "dtype": dtype.value, "ranks": ranks, "hidden_size": hidden_size}
     if json:
-        results.print_json(data=setting | as_json(found))
+        options.print_json(setting | as_json(found))
     else:
         results.print("{device}, {dtype}, {ranks} ranks, hidden size {hidden_size:,}".format(**setting))
         results.print("One sum over the ranks, residual add and norm; a layer has two.\n", as_table(found))

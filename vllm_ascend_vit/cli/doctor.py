@@ -31,7 +31,7 @@ def doctor(
     failed = [finding.name for findings in sections.values() for finding in findings if finding.status == "failed"]
     if json:
         report = {section: list(map(asdict, findings)) for section, findings in sections.items()}
-        results.print_json(data={"ok": not failed, "ranks": ranks, "dtype": dtype.value} | report)
+        options.print_json({"ok": not failed, "ranks": ranks, "dtype": dtype.value} | report)
     else:
         for section, findings in sections.items():
             results.print(section, as_table(findings), "")

@@ -29,7 +29,7 @@ def encode(
     json: options.JsonOption = False,
 ) -> None:
     """Write the embeddings of images and videos to a safetensors file, one tensor each. Also runs under torchrun."""
-    from vllm_ascend_vit.encoding.file import header_room, replacing
+    from vllm_ascend_vit.encoding.file import header_room, replacing, require_replaceable
     from vllm_ascend_vit.ranks import RankPool, Torchrun
 
     bar = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=options.progress, transient=True)
@@ -49,7 +49,10 @@ def encode(
         inputs = find_inputs(files)
         header_room(inputs.files, model)
         writes = joined is None or joined.rank.index == 0
-        draft = stack.enter_context(replacing(out)) if writes else None
+        draft = None
+        if writes:
+            require_replaceable(out)
+            draft = stack.enter_context(replacing(out))
         if writes and options.progress.is_terminal:
             stack.enter_context(bar).update(task, total=len(inputs.files))
         group = joined or stack.enter_context(RankPool(ranks, device, on_written))
@@ -68,7 +71,7 @@ def _on_rank(rank: "Rank", *job: Any) -> None:
 
 def _show(summary: dict[str, Any], json: bool) -> None:
     if json:
-        results.print_json(data=summary, ensure_ascii=True)
+        options.print_json(summary)
         return
     if skipped := summary["skipped"]:
         names = ", ".join(map(repr, skipped[:_SKIPPED_SHOWN])) + ", ..." * (len(skipped) > _SKIPPED_SHOWN)

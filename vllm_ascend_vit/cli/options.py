@@ -128,6 +128,10 @@ def _parse(text: str, shape: VisionShape, option: str, count_pattern: str, form:
     return count, height, width
 
 
+def print_json(data: object) -> None:
+    results.print_json(data=data, ensure_ascii=True)  # so that it is JSON in any locale
+
+
 def number_columns(*headers: str) -> list[Column]:
     return [Column(header, justify="right") for header in headers]
 

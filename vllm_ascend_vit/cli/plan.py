@@ -20,7 +20,6 @@ from vllm_ascend_vit.planning.shape import TowerShape
 from vllm_ascend_vit.settings import PREFIX, settings
 
 _BAR_COLUMNS = 36
-_WHOLE, _SHARED = "\N{FULL BLOCK}", "\N{MEDIUM SHADE}"
 _LABELS = {"ours": "this plan", "vllm_data": "vLLM, data mode", "vllm_weights": "vLLM, weights mode"}
 
 
@@ -50,12 +49,13 @@ def plan(
         constants = load_profile(profile or settings().profile or "910b")
     report = _report(grids, CostModel(shape, constants, ranks, 4 if dtype is Dtype.float32 else 2))
     if json:
-        results.print_json(data=report)
+        options.print_json(report)
     else:
         _draw(report)
 
 
 def _calibrate(path: Path, shape: TowerShape, ranks: int, device: str | None, dtype: Dtype) -> DeviceProfile:
+    from vllm_ascend_vit.encoding.file import replacing, writing
     from vllm_ascend_vit.measuring.calibrate import calibrate
     from vllm_ascend_vit.ranks import RankPool
 
@@ -67,7 +67,8 @@ def _calibrate(path: Path, shape: TowerShape, ranks: int, device: str | None, dt
         load_profile(str(path.absolute()))  # only a profile is overwritten
     with options.progress.status("Measuring"), RankPool(ranks, device) as pool:
         constants = pool.run(calibrate, shape, dtype.torch)[0]
-    path.write_text(constants.model_dump_json(indent=2) + "\n")
+    with replacing(path) as draft, writing(draft) as file:
+        file.write(f"{constants.model_dump_json(indent=2)}\n".encode())
     options.progress.print(f"Saved. To serve with it, set {PREFIX}PROFILE={path.absolute()}", soft_wrap=True)
     return constants
 
@@ -91,11 +92,12 @@ def _draw(report: dict[str, Any]) -> None:
     results.print(
         "Patches: {patches:,}   frames: {frames:,} ({shared_frames:,} shared)   passes: {passes:,}\n".format(**report)
     )
+    solid, shaded = "#=" if results.options.ascii_only else "\N{FULL BLOCK}\N{MEDIUM SHADE}"
     most = max(sum(share.values()) for share in report["patches_by_rank"])
-    bars = Table("rank", "", *number_columns(f"{_WHOLE} whole", f"{_SHARED} shared"), box=None)
+    bars = Table("rank", "", *number_columns(f"{solid} whole", f"{shaded} shared"), box=None)
     for rank, share in enumerate(report["patches_by_rank"]):
         whole, both = (round(_BAR_COLUMNS * patches / most) for patches in (share["whole"], sum(share.values())))
-        bar = Text.assemble((_WHOLE * whole, "green"), (_SHARED * (both - whole), "cyan"))
+        bar = Text.assemble((solid * whole, "green"), (shaded * (both - whole), "cyan"))
         bars.add_row(str(rank), bar, f"{share['whole']:,}", f"{share['shared']:,}")
     results.print(bars, "")
 

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from vllm_ascend_vit.cli import options
 from vllm_ascend_vit.cli.options import Dtype, number_columns, results
+from vllm_ascend_vit.settings import settings
 
 if TYPE_CHECKING:
     from vllm_ascend_vit.checking.comparison import Comparison
@@ -26,6 +27,7 @@ def verify(
     from vllm_ascend_vit.checking import verification
     from vllm_ascend_vit.devices import find_device
 
+    settings()
     kind = find_device(device)
     with options.progress.status("Loading the model") as status:
         found = verification.run(model, files or [], ranks, kind.type, dtype.torch, status.update)
@@ -33,7 +35,7 @@ def verify(
     departures = [(one, one.departure) for one in found.comparisons if one.departure]
     if json:
         setting = {"device": kind.name(), "ranks": ranks, "dtype": dtype.value, "kernels": found.kernels}
-        results.print_json(data={"ok": not departures} | setting | {"comparisons": [*map(as_json, found.comparisons)]})
+        options.print_json({"ok": not departures} | setting | {"comparisons": [*map(as_json, found.comparisons)]})
     else:
         results.print(f"{kind.name()}, {ranks} rank(s), {dtype.value}. Errors against transformers in float32:\n")
         results.print(as_table(found.comparisons), "")

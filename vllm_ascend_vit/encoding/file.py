@@ -129,9 +129,18 @@ def _json(value: Any) -> str:
 
 
 @contextmanager
+def writing(draft: Path) -> Iterator[BinaryIO]:
+    """Open a draft. The system's own error for a full disk names no file."""
+    try:
+        with draft.open("r+b") as file:
+            yield file
+    except OSError as error:
+        raise OSError(f"cannot write {draft.with_suffix('').with_suffix('')}: {error.strerror or error}") from None
+
+
+@contextmanager
 def replacing(out: Path) -> Iterator[Path]:
     """An empty file that becomes `out` if the block succeeds, and is removed if not."""
-    _require_replaceable(out)
     target = out.resolve()
     draft = target.with_name(f"{target.name}.{token_hex(4)}.partial")
     try:
@@ -146,7 +155,7 @@ def replacing(out: Path) -> Iterator[Path]:
             draft.unlink()
 
 
-def _require_replaceable(out: Path) -> None:
+def require_replaceable(out: Path) -> None:
     """Only an earlier result is: that protects the inputs, the checkpoint, and the victim of `--out *.jpg`."""
     if not out.exists():
         return

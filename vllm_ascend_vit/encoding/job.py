@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_vit import __version__
+from vllm_ascend_vit.decoding import naming
 from vllm_ascend_vit.encoding.batches import batched, read_ahead
-from vllm_ascend_vit.encoding.file import Writer
+from vllm_ascend_vit.encoding.file import Writer, writing
 from vllm_ascend_vit.hosts.transformers import VisionTower
 from vllm_ascend_vit.hosts.transformers.checkpoint import load_tower
 from vllm_ascend_vit.hosts.transformers.processors import Processors
@@ -43,7 +44,7 @@ def encode_files(rank: Rank, names: list[str], model: str, dtype: torch.dtype, d
         for _ in results:
             pass
         return
-    with draft.open("r+b") as output:
+    with writing(draft) as output:
         writer = Writer(output, names, model)
         for file, embeddings in results:
             if not embeddings.isfinite().all():
@@ -65,7 +66,7 @@ def _encode(rank: Rank, tower: VisionTower, processors: Processors, names: list[
 
 def _read(processors: Processors, name: str) -> _File:
     media = load_media(Path(name), processors)
-    with Path(name).open("rb") as file:
+    with naming(Path(name)), Path(name).open("rb") as file:
         return _File(name, _checksum(iter(partial(file.read, 2**20), b"")), media)
 
 
