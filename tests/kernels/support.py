@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import importlib
 import mmap
 import re
@@ -40,11 +39,7 @@ def assert_attention_is_refused(instruction_set):
         ops.attention(query, key, value, [1], [1], 1.0, out)
 
 
-def or_refusal(test):
-    """On a CPU without AVX-512 bf16, the right result of any attention test is the refusal."""
-    if "avx512_bf16" in INSTRUCTION_SETS:
-        return test
-    return functools.wraps(test, updated=())(lambda **_: assert_attention_is_refused(INSTRUCTION_SETS[0]))
+needs_attention = pytest.mark.skipif("avx512_bf16" not in INSTRUCTION_SETS, reason="attention needs AVX-512 bf16")
 
 
 def _before_guard_page(count, dtype):

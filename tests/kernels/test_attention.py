@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from tests.kernels import exact
-from tests.kernels.support import far_apart, ops, or_refusal, refuses
+from tests.kernels.support import far_apart, needs_attention, ops, refuses
 
 
 def random_qkv(rows, heads=2, size=72, spread=1.0):
@@ -37,26 +37,26 @@ def assert_as_accurate_as_torch(query, key, value, query_lengths=None, key_lengt
 
 @pytest.mark.parametrize("spread", [0.1, 1, 5, 30, 1000])
 @pytest.mark.parametrize("size", [64, 72, 80])
-@or_refusal
+@needs_attention
 def test_head_sizes_from_flat_to_large_logits(size, spread):
     assert_as_accurate_as_torch(*random_qkv(768, size=size, spread=spread))
 
 
 @pytest.mark.parametrize("heads", [1, 3])
-@or_refusal
+@needs_attention
 def test_ragged_frames(threads, heads):
     lengths = [1, 64, 1300, 3, 65, 127, 128, 129, 196, 17, 257, 40]
     assert_as_accurate_as_torch(*random_qkv(sum(lengths), heads, spread=3), lengths, lengths)
 
 
-@or_refusal
+@needs_attention
 def test_fewer_queries_than_keys(threads):
     query, key, value = random_qkv(1500, spread=3)
     assert_as_accurate_as_torch(query[:333], key, value, [300, 0, 33], [1000, 100, 400])
 
 
 @pytest.mark.parametrize(("first", "last"), [(-3000, -3000), (3000, 3000), (-300, 300), (300, -300), (-45, 45)])
-@or_refusal
+@needs_attention
 def test_logits_that_sit_or_drift_far_from_zero(first, last):
     """Half of the queries drift, so the highest score moves in some lanes of a vector and not in others."""
     query, key, value = random_qkv(1000, size=64)
@@ -66,7 +66,7 @@ def test_logits_that_sit_or_drift_far_from_zero(first, last):
 
 
 @pytest.mark.parametrize("gain", [2.0**4, 2.0**8, 2.0**50])
-@or_refusal
+@needs_attention
 def test_every_query_retrieves_its_own_key_exactly(threads, gain):
     key = torch.randn(1111, 2, 72).sign().bfloat16()
     value = (torch.rand(1111, 2, 72) + 1).bfloat16()
@@ -74,7 +74,7 @@ def test_every_query_retrieves_its_own_key_exactly(threads, gain):
     assert torch.equal(attend(key[order] * gain, key, value), value[order])
 
 
-@or_refusal
+@needs_attention
 def test_a_frame_of_65536_patches():
     """Its keys outgrow what a thread keeps packed, and the queries fill more than one group."""
     query, key, value = random_qkv(65_536, heads=1, spread=3)
@@ -84,7 +84,7 @@ def test_a_frame_of_65536_patches():
     assert_as_accurate_as_torch(query[:200], key, value)
 
 
-@or_refusal
+@needs_attention
 def test_rescaling_in_every_key_block_does_not_add_up_to_a_bias():
     key, value = zeros(65_536, 1, 4), zeros(65_536, 1, 4)
     key[:, 0, 0] = torch.arange(65_536) // 256 / 256
@@ -94,7 +94,7 @@ def test_rescaling_in_every_key_block_does_not_add_up_to_a_bias():
     torch.testing.assert_close(attend(query, key, value).double(), expected, rtol=2**-8, atol=0)
 
 
-@or_refusal
+@needs_attention
 def test_more_than_65535_rows(threads):
     query, key, value = random_qkv(66_000, heads=1, size=8)
     lengths = [60] * 1100
@@ -102,7 +102,7 @@ def test_more_than_65535_rows(threads):
 
 
 @pytest.mark.parametrize("name", ["query", "key", "value", "out"])
-@or_refusal
+@needs_attention
 def test_offsets_past_2_to_the_31(name):
     args = arguments()
     expected = attend(args["query"], args["key"], args["value"], [2, 3], [2, 3])
@@ -111,7 +111,7 @@ def test_offsets_past_2_to_the_31(name):
     assert torch.equal(args["out"], expected)
 
 
-@or_refusal
+@needs_attention
 def test_nan_reaches_only_what_depends_on_it():
     query, key, value = random_qkv(300)
     query[5, 0, 0] = key[299, 1, 3] = torch.nan
@@ -119,7 +119,7 @@ def test_nan_reaches_only_what_depends_on_it():
     assert torch.equal(attend(query, key, value, [150, 150], [150, 150]).isnan(), expected.isnan())
 
 
-@or_refusal
+@needs_attention
 def test_concurrent_callers_do_not_share_scratch():
     inputs = [random_qkv(rows) for rows in (900, 300, 700, 100) * 3]
     with ThreadPoolExecutor(3) as pool:
@@ -128,13 +128,13 @@ def test_concurrent_callers_do_not_share_scratch():
         assert torch.equal(result, attend(*qkv))
 
 
-@or_refusal
+@needs_attention
 def test_the_callers_subnormals_survive():
     attend(*random_qkv(8))
     assert torch.tensor(1e-37) / 1000 > 0
 
 
-@or_refusal
+@needs_attention
 def test_activations_of_a_trained_tower(monkeypatch):
     from transformers import Dinov2Model
 
@@ -185,13 +185,13 @@ def arguments():
         ("scale", 1e300, "scale must be positive and finite in float32, got 1e+300"),
     ],
 )
-@or_refusal
+@needs_attention
 def test_bad_input(name, value, message):
     with refuses(message):
         ops.attention(**arguments() | {name: value})
 
 
-@or_refusal
+@needs_attention
 def test_out_must_not_be_an_input():
     args = arguments()
     with refuses("out is written, so it must not share memory with key"):

@@ -11,8 +11,8 @@ from tests.kernels.support import (
     INSTRUCTION_SETS,
     Scattered,
     assert_rounded_once,
+    needs_attention,
     ops,
-    or_refusal,
     refuses,
     scattered,
     using,
@@ -118,7 +118,7 @@ def test_gelu(name, data):
     x.assert_gaps_untouched()
 
 
-@or_refusal
+@needs_attention
 @seeded(150)
 def test_attention(data):
     frames = data.draw(st.lists(st.tuples(st.integers(0, 150), st.integers(1, 300)), min_size=1, max_size=3))
