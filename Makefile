@@ -49,7 +49,7 @@ format: .venv/.requirements ## Fix what lint can fix by itself
 	$(BIN)/clang-format -i $(CXX_FORMATTED)
 
 lock: | $(UV) ## Pin requirements/*.txt again after a change to requirements/*.in or the dependencies
-	for name in vllm036 vllm023; do \
+	for name in vllm036 vllm030 vllm023; do \
 		$(UV) pip compile --quiet --universal --python-version 3.11 --no-annotate --custom-compile-command 'make lock' \
 			--excludes requirements/gpu-only.txt pyproject.toml requirements/$$name.in -o requirements/$$name.txt || exit; \
 	done

@@ -10,7 +10,7 @@ from tests.support.server import ROOT, chat_request, serve
 
 PICTURE = ROOT / "outputs" / "demo.png"
 SETTINGS = {"VLLM_ASCEND_VIT_PLAN": "shared", "VLLM_ASCEND_VIT_LOG_PLANS": "1"}
-STATUS_LINE = re.compile(r"vllm-ascend-vit (?:\S+ is on|is off): .*")
+STATUS_LINE = re.compile(r"vllm-ascend-vit (?:\S+ is (?:partly )?on|is off): .*")
 PLAN_LINE = re.compile(r"vllm-ascend-vit: rank .*")
 
 

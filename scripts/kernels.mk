@@ -1,5 +1,5 @@
 # Checks on csrc/ that need a build of their own. They run on x86-64 Linux with gcc.
-# test-aarch64 needs Debian's g++-aarch64-linux-gnu and qemu-user; test-older-x86 needs qemu-user.
+# test-aarch64 needs Debian's g++-aarch64-linux-gnu and qemu-user; test-older-x86 needs qemu-user; test-gcc11 needs g++-11.
 
 KERNEL_PYTHON := $(CURDIR)/.venv/bin/python
 KERNEL_HEADERS := $(wildcard csrc/*/*.h)
@@ -7,22 +7,31 @@ KERNEL_HEADERS := $(wildcard csrc/*/*.h)
 KERNEL_FLAGS := -std=c++20 -O3 -ffp-contract=fast -Wall -Werror
 ARITHMETIC_SOURCES := $(wildcard csrc/kernels/*.cpp) tests/kernels/check_arithmetic.cpp
 
-.PHONY: test-sanitizers test-aarch64 test-older-x86
+.PHONY: test-sanitizers test-gcc11 test-aarch64 test-older-x86
+
+# $(call build-in,FOLDER) builds the package there, and $(call test-in,FOLDER,VARIABLES) runs the property tests on it.
+# It is imported before pytest can put the checkout's on the path. A sanitizer's report would be lost with the process
+# if pytest captured the file descriptors.
+build-in = $(KERNEL_PYTHON) setup.py --quiet build_py --build-lib $(1)/lib build_ext --build-lib $(1)/lib --build-temp $(1)/temp
+test-in = cd $(1)/lib && $(2) $(KERNEL_PYTHON) -c \
+	"import sys, torch, pytest, vllm_ascend_vit._C as C; assert '$(1)' in C.__file__; sys.exit(pytest.main())" \
+	--capture=sys -q $(CURDIR)/tests/kernels/test_properties.py
 
 SANITIZED := build/sanitizers
 SANITIZER_FLAGS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 # Python is not built with ASan, so its runtime is preloaded, with the C++ runtime whose `throw` it wraps.
 SANITIZER_RUNTIME = $(foreach library,libasan.so libstdc++.so,$(shell $(CXX) -print-file-name=$(library)))
 
-# The sanitised package is imported before pytest can put the checkout's on the path. Python never frees everything,
-# hence no leak check; a report would be lost with the process if pytest captured the file descriptors.
+# Python never frees everything, hence no leak check.
 test-sanitizers: env ## Run the kernels' property tests under AddressSanitizer and UBSan
-	CFLAGS="$(SANITIZER_FLAGS)" CXXFLAGS="$(SANITIZER_FLAGS)" LDFLAGS="$(SANITIZER_FLAGS)" $(KERNEL_PYTHON) setup.py \
-		--quiet build_py --build-lib $(SANITIZED)/lib build_ext --build-lib $(SANITIZED)/lib --build-temp $(SANITIZED)/temp
+	CFLAGS="$(SANITIZER_FLAGS)" CXXFLAGS="$(SANITIZER_FLAGS)" LDFLAGS="$(SANITIZER_FLAGS)" $(call build-in,$(SANITIZED))
 	nm -D $(SANITIZED)/lib/vllm_ascend_vit/_C.abi3.so | grep -c __asan_report
-	cd $(SANITIZED)/lib && LD_PRELOAD="$(SANITIZER_RUNTIME)" ASAN_OPTIONS=detect_leaks=0 $(KERNEL_PYTHON) -c \
-		"import sys, torch, pytest, vllm_ascend_vit._C as C; assert '$(SANITIZED)' in C.__file__; sys.exit(pytest.main())" \
-		--capture=sys -q $(CURDIR)/tests/kernels/test_properties.py
+	$(call test-in,$(SANITIZED),LD_PRELOAD="$(SANITIZER_RUNTIME)" ASAN_OPTIONS=detect_leaks=0)
+
+test-gcc11: env ## Build with g++ 11, which vllm-ascend's images have, and run the kernels' property tests
+	CC=gcc-11 CXX=g++-11 $(call build-in,build/gcc11)
+	readelf --string-dump=.comment build/gcc11/lib/vllm_ascend_vit/_C.abi3.so | grep 'GCC: .* 11\.'
+	$(call test-in,build/gcc11)
 
 # The bindings are compiled but not linked, which would take an Arm libtorch.
 build/aarch64/csrc/bindings/%.o: BINDING_FLAGS = -DTORCH_TARGET_VERSION=0x020a000000000000 $(shell $(KERNEL_PYTHON) -c \

@@ -3,8 +3,6 @@
 .PHONY: test-soak
 
 # The tests that need no server import vLLM, so they run once in each environment.
-test-soak: env env-vllm023 .venv-ascend-stable/.package ## Soak a server, and check vLLM's features beside the plugin
+test-soak: env env-vllm023 ## Soak a server, and check vLLM's features beside the plugin
 	$(BIN)/python -m pytest tests/soak $(ARGS)
 	.venv-vllm023/bin/python -m pytest tests/soak/test_features.py tests/soak/test_profiling.py $(ARGS)
-	LD_LIBRARY_PATH=$(CURDIR)/.venv-ascend-stable/link-stubs TORCH_DEVICE_BACKEND_AUTOLOAD=0 TRITON_INTERPRET=1 \
-		.venv-ascend-stable/bin/python -m pytest --noconftest tests/soak/check_ascend_quantisation.py $(ARGS)

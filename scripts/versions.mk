@@ -4,6 +4,8 @@
 
 VERSION_ENV := .venv-vllm-$(VLLM)
 VERSION_LOCK := $(shell grep -lE '^vllm==$(VLLM)( |$$)' requirements/vllm*.txt)
+# Releases up to 0.30 set no upper bound, and with a much later transformers their own video processing fails.
+WITH ?= $(if $(filter 0.2% 0.30.%,$(VLLM)),'transformers<5.15')
 
 ifneq ($(filter test-version,$(MAKECMDGOALS)),)
 $(if $(VLLM),,$(error name a release, as in: make test-version VLLM=0.30.0))

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from vllm_ascend_vit.settings import settings
+from vllm_ascend_vit.settings import Settings, misspellings, settings
 
 
 @pytest.mark.parametrize(
@@ -15,6 +15,30 @@ def test_usual_spellings(set_settings, text, value):
     assert settings().enable is value
 
 
+def test_the_switch_also_takes_required(set_settings):
+    set_settings(ENABLE="Required")
+    assert settings().enable == "required"
+
+
+def test_a_variable_that_is_no_setting_gets_one_warning(set_settings, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("vllm_ascend_vit.settings.logger.warning", lambda text, *values: warnings.append(text % values))
+    set_settings(ENABLED="0")
+    assert settings().enable is settings().enable is True
+    assert warnings == [
+        "vllm-ascend-vit: VLLM_ASCEND_VIT_ENABLED is not a setting; did you mean VLLM_ASCEND_VIT_ENABLE?"
+    ]
+
+
+@pytest.mark.parametrize("service", ["", "CANARY_", "QWEN3_8B_"])
+def test_what_kubernetes_sets_for_a_service_gets_none(set_settings, service):
+    links = [f"PORT_8000_{kind}{end}" for kind in ("TCP", "UDP", "SCTP") for end in ("", "_PROTO", "_PORT", "_ADDR")]
+    names = ["SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_HTTP_METRICS", "PORT", *links]
+    set_settings(**{service + name: "x" for name in names}, PORTABLE="1")
+    assert [message.split()[0] for message in misspellings()] == ["VLLM_ASCEND_VIT_PORTABLE"]
+    assert settings() == Settings()
+
+
 def test_plan_budget_and_pins(set_settings):
     set_settings(PLAN="Shared", PATCH_BUDGET="4096", KERNELS="attention=cpp, mrope = reference")
     assert (settings().plan, settings().patch_budget) == ("shared", 4096)
@@ -24,7 +48,6 @@ def test_plan_budget_and_pins(set_settings):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"ENABLED": "0"}, "VLLM_ASCEND_VIT_ENABLED is not a setting; did you mean VLLM_ASCEND_VIT_ENABLE?"),
         ({"ENABLE": "maybe"}, "VLLM_ASCEND_VIT_ENABLE=maybe: Input should be a valid boolean"),
         ({"PLAN": "ring"}, "VLLM_ASCEND_VIT_PLAN=ring: Input should be 'auto', 'whole' or 'shared'"),
         ({"PATCH_BUDGET": "0"}, "VLLM_ASCEND_VIT_PATCH_BUDGET=0: Input should be greater than or equal to 4"),

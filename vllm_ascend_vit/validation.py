@@ -12,3 +12,7 @@ def one_line(error: ValidationError, label: Callable[[str], str] = str) -> str:
         cause = problem["msg"].removeprefix("Value error, ")
         problems.append(f"{label(str(problem['loc'][0]))}: {cause}" if problem["loc"] else cause)
     return "; ".join(problems)
+
+
+def describe_error(error: Exception) -> str:
+    return f"raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"

@@ -16,7 +16,7 @@ from vllm_ascend_vit.settings import PREFIX
 
 Side = Literal["stock", "ours"]
 
-_STATE = re.compile(r"vllm-ascend-vit (?:\S+ is on|is off): .*")
+_STATE = re.compile(r"vllm-ascend-vit (?:\S+ is (?:partly )?on|is off): .*")
 _PLAN = re.compile(r"vllm-ascend-vit: rank (\d+) of (\d+) ran \d+ of \d+ patches \((\d+) shared, (\d+) whole\)")
 
 

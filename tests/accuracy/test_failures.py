@@ -150,7 +150,10 @@ def test_each_limit_of_the_gate_fails_by_itself(stock, ours, failures):
     ("log", "message"),
     [
         ("INFO Application startup complete.", "never mentions vllm-ascend-vit"),
-        ("INFO vllm-ascend-vit 0.1.0 is on: stock tower (tower LoRA), our mrope (mrope=cpp)", "says: .*stock tower"),
+        (
+            "INFO vllm-ascend-vit 0.1.0 is partly on: stock tower (tower LoRA), our mrope (mrope=cpp)",
+            "says: .*stock tower",
+        ),
     ],
 )
 def test_a_server_without_our_tower_is_not_scored_as_ours(log, message):

@@ -14,9 +14,8 @@ import torch
 
 from tests.ascend.cases import TRITON_CASES, Memory, assert_matches_reference
 from tests.ascend.counter import count_block
-from tests.ascend.worker import build_model, run_peer, start_process
-from tests.support.checkpoints import TEXT, random_checkpoint
-from tests.support.families import family_checkpoint
+from tests.ascend.worker import engine_config, load_model, run_peer, small_checkpoint, start_process
+from tests.support.checkpoints import random_checkpoint
 from tests.support.family_towers import TOWERS, tower_inputs
 from tests.support.observers import Observer
 from tests.support.towers import pixels_for, relative_error, stock_embeddings
@@ -54,12 +53,19 @@ def pin_kernels(start, rotary_pack):
     settings.cache_clear()
 
 
+def served_model(checkpoint):
+    loaded = load_model(engine_config(checkpoint, "--dtype=float16", "--enforce-eager"))
+    loaded.takeover.settle()
+    assert all(outcome.ours for outcome in loaded.takeover.outcomes.values()), loaded.takeover.outcomes
+    return loaded
+
+
 def start_worker(checkpoint, start):
     global model, peer_run, model_of
     pin_kernels(start, rotary_pack="triton")
     start_process(start.ours_first)
     peer_run = run_peer(load_tower(checkpoint, torch.float16, torch.device("cpu")), pixels_for(GRIDS), GRIDS)
-    model_of = cache(lambda folder: build_model(folder, start.ours_first))
+    model_of = cache(served_model)
     model = model_of(checkpoint)
     pin_kernels(start, rotary_pack="npu_rotary_mul")  # for the other families: an interpreted self-check is slow
 
@@ -71,9 +77,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def checkpoint_of(tmp_path_factory):
-    """Qwen3-Omni gets dense MLPs: vllm-ascend's experts need the card."""
-    text = {"qwen3_omni_moe": {"mlp_only_layers": list(range(TEXT["num_hidden_layers"]))}}
-    return cache(lambda family: family_checkpoint(tmp_path_factory.mktemp(family), family, text=text.get(family)))
+    return cache(lambda family: small_checkpoint(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture(scope="module", params=STARTS.values(), ids=STARTS)
@@ -153,7 +157,7 @@ def packages_of_the_registered_class(architecture):
 
 @pytest.mark.parametrize("architecture", ["Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"])
 def test_we_extend_their_class_where_they_have_one(in_worker, architecture):
-    base = "vllm" if version("vllm-ascend").startswith("0.23.") else "vllm_ascend"
+    base = "vllm_ascend" if version("vllm-ascend").startswith("0.35.") else "vllm"
     assert in_worker(packages_of_the_registered_class, architecture) == ["vllm_ascend_vit", base]
 
 

@@ -1,21 +1,39 @@
-"""Start as a vllm-ascend worker does, as far as building the model, with CPU tensors in place of the card's."""
+"""Start as a vllm-ascend worker does, as far as loading the model, with CPU tensors in place of the card's."""
 
 import os
 import sys
-import tempfile
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points, version
-from pathlib import Path
+from multiprocessing.util import Finalize
 from types import ModuleType, SimpleNamespace
 
 import torch
+import torch.distributed as dist
 
+from tests.ascend import w8a8
 from tests.ascend.stand_in import StandInNpu
+from tests.support.checkpoints import TEXT, random_checkpoint
+from tests.support.families import family_checkpoint
 from tests.support.observers import Observer
 from vllm_ascend_vit.devices import DEVICES
 
+CARDS = 16
 FUSED_MROPE = "triton.linearnorm.split_qkv_rmsnorm_mrope"
+# Pinning skips the races, and these need no Triton, whose interpreter is slow.
+VENDOR_KERNELS = (
+    "attention=npu_fused_infer_attention_score,rotary_pack=npu_rotary_mul,add_layer_norm=npu_add_layer_norm,"
+    "add_rms_norm=npu_add_rms_norm,gelu=npu_gelu"
+)
+
+
+def small_checkpoint(folder, family):
+    """An MoE model gets dense MLPs: vllm-ascend's experts need the card."""
+    moe = family.endswith("moe")
+    text = {"mlp_only_layers": list(range(TEXT["num_hidden_layers"]))} if moe else None
+    if family.startswith("qwen3_vl"):
+        return random_checkpoint(folder, moe=moe, text=text)
+    return family_checkpoint(folder, family, text=text)
 
 
 def _replace_the_card():
@@ -26,7 +44,9 @@ def _replace_the_card():
         CUDA_VISIBLE_DEVICES="", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo"
     )
     DEVICES["cpu"] = StandInNpu()
+    w8a8.register_ops()
     torch.npu.current_device = lambda: 0
+    torch.npu.device_count = lambda: CARDS
     cores = SimpleNamespace(get_device_properties=lambda _: {"num_aicore": 2, "num_vectorcore": 4})
     triton.runtime.driver.set_active(SimpleNamespace(utils=cores, get_benchmarker=lambda: None))
 
@@ -70,6 +90,10 @@ def _load_plugins(ours_first):
     assert type(current_platform).__module__ == "vllm_ascend.platform"
     type(current_platform).is_pin_memory_available = classmethod(lambda _: False)
     type(current_platform).current_device = classmethod(lambda _: "cpu")
+    import_module("vllm.utils.platform_utils").is_pin_memory_available.cache_clear()
+    for module in [module for name, module in sys.modules.items() if name.startswith("vllm.")]:
+        if "PIN_MEMORY" in vars(module):  # it asked the platform as vLLM was imported
+            module.PIN_MEMORY = False
     if vllm.__version__.startswith("0.23."):  # whose audio encoder pins memory without asking the platform
         import_module("vllm.utils.torch_utils").async_tensor_h2d.__defaults__ = (False,)
     vllm.plugins.plugins_loaded = True  # vLLM would load them in whatever order it finds them
@@ -79,6 +103,11 @@ def _load_plugins(ours_first):
         entry.load()()
 
 
+def _add_rms_norm_bias(x, residual, weight, bias, epsilon):
+    normed, inverse, total = torch.ops.npu.npu_add_rms_norm(x, residual, weight, epsilon)
+    return normed if bias is None else normed + bias, inverse, total
+
+
 @cache
 def _run_on_cpu_tensors():
     """vllm-ascend registers its Python ops for NPU tensors only."""
@@ -86,9 +115,16 @@ def _run_on_cpu_tensors():
     ops = {"unquantized_gemm": "linear", "triton_split_qkv_rmsnorm_mrope": FUSED_MROPE}
     for name, module in ops.items():
         library.impl(name, getattr(import_module(f"vllm_ascend.ops.{module}"), name), "CPU")
+    library.impl("quantize", import_module("vllm_ascend.ops.register_custom_ops")._quantize_impl, "CPU")
     if hasattr(torch.ops.vllm, "maybe_chunk_residual"):  # in 0.23. It cuts the residual only on several ranks.
         library.impl("maybe_chunk_residual", lambda x, residual: residual, "CPU")
     import_module("vllm_ascend.utils")._CUSTOM_OP_ENABLED = False  # torch_npu's ops then stand in for its C++ ones
+    sys.modules["vllm_ascend.vllm_ascend_C"] = ModuleType("vllm_ascend_C")  # 0.30's norm insists on this one
+    torch.ops._C_ascend.npu_add_rms_norm_bias = _add_rms_norm_bias
+    # From 0.30 it passes a strided query, which the documentation does not allow and so the stand-in refuses.
+    attention = import_module("vllm_ascend.ops.mm_encoder_attention").AscendMMEncoderAttention
+    if run := getattr(attention, "_run_vit_fia", None):
+        attention._run_vit_fia = lambda self, query, *more, **options: run(self, query.contiguous(), *more, **options)
     return library
 
 
@@ -105,12 +141,12 @@ def start_process(ours_first):
 
 @torch.no_grad()
 def run_peer(visual, pixels, grids):
-    """The embeddings and ops of the tower that `bench` times as vLLM's. Call it before `build_model` helps it."""
+    """The embeddings and ops of the tower that `bench` times as vLLM's. Call it before `load_model` helps it."""
     from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 
     from vllm_ascend_vit.hosts.vllm.stock_tower import StockTower
 
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     peer = StockTower(visual, "weights")
     _run_on_cpu_tensors()
     with Observer() as observer:
@@ -120,30 +156,44 @@ def run_peer(visual, pixels, grids):
     return embeddings, set(observer.ops)
 
 
-def build_model(checkpoint, ours_first):
-    """The model in fp16, with random weights."""
-    start_process(ours_first)
+def engine_config(checkpoint, *flags):
+    """What vLLM and vllm-ascend make of `vllm serve checkpoint flags`."""
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    from vllm.config import set_current_vllm_config
-    from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
-    from vllm.engine.arg_utils import EngineArgs
-    from vllm.model_executor.model_loader.utils import initialize_model
-    from vllm.utils.torch_utils import set_default_torch_dtype
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    arguments = parser.parse_args(["--model", str(checkpoint), *flags])
+    return AsyncEngineArgs.from_cli_args(arguments).create_engine_config()
 
-    config = EngineArgs(model=str(checkpoint), dtype="float16", enforce_eager=True).create_engine_config()
-    with set_current_vllm_config(config):
-        DEVICES["cpu"].install_vllm_ops(config)
+
+def _start_worker(config):
+    """The process group that is already there, if any, becomes the tensor-parallel group."""
+    from vllm import distributed
+
+    DEVICES["cpu"].install_vllm_ops(config)
     _run_on_cpu_tensors()
     if version("triton-ascend") == "3.2.0":
         _complete_interpreter()
 
-    with tempfile.TemporaryDirectory() as folder, set_current_vllm_config(config):
-        init_distributed_environment(1, 0, Path(folder, "store").as_uri(), 0, "gloo")
-        ensure_model_parallel_initialized(1, 1, backend="gloo")
-        with set_default_torch_dtype(torch.float16):
-            model = initialize_model(config)
-    torch.manual_seed(0)
-    for name, parameter in model.requires_grad_(False).named_parameters():
-        mean = float("norm" in name and name.endswith("weight"))
-        parameter.normal_(mean, parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.2)
-    return model
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    distributed.init_distributed_environment(dist.get_world_size(), dist.get_rank(), local_rank=0, backend="gloo")
+    if not distributed.model_parallel_is_initialized():
+        distributed.initialize_model_parallel(dist.get_world_size(), backend="gloo")
+        Finalize(None, distributed.destroy_model_parallel, exitpriority=0)  # frees its shared memory at exit
+
+
+@torch.no_grad()
+def load_model(config, stock=False):
+    """The steps of vLLM's loader, which would itself put the model on the card. `stock` leaves the plugin out."""
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model_loader, utils
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+        _start_worker(config)
+        model_class = utils.get_model_cls(config.model_config)
+        model = utils.initialize_model(config, model_class=model_class.__base__ if stock else model_class)
+        get_model_loader(config.load_config).load_weights(model, config.model_config)
+        utils.process_weights_after_loading(model, config.model_config, torch.device("cpu"))
+    return model.eval().requires_grad_(False)

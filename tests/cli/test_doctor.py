@@ -153,7 +153,9 @@ def test_a_broken_extension_is_reported():
     [
         ({}, {}),
         ({"vllm": "0.23.0+empty", "vllm-ascend": "0.23.0rc1", "torch-npu": "2.10.0.post4"}, {}),
-        ({"vllm": "0.30.1"}, {"vllm": "failed"}),
+        ({"vllm": "0.30.1"}, {}),
+        ({"vllm": "0.37.0rc1"}, {"vllm": "warning"}),
+        ({"vllm": "0.22.1"}, {"vllm": "warning"}),
         ({"torch": "2.9.1"}, {"torch": "failed"}),
         ({"transformers": None}, {"transformers": "failed"}),
         ({"torch-npu": "2.13.0"}, {"torch-npu": "warning"}),
@@ -162,6 +164,13 @@ def test_a_broken_extension_is_reported():
 def test_versions_are_judged(monkeypatch, changed, problems):
     monkeypatch.setattr(installation, "_version_of", ({"torch": "2.10.0+cpu", "transformers": "5.5.4"} | changed).get)
     assert {one.name: one.status for one in installation.versions() if one.status != "ok"} == problems
+
+
+def test_a_misspelt_setting_is_a_warning(set_settings):
+    set_settings(PALN="auto")
+    finding = installation.configuration()
+    assert finding.status == "warning"
+    assert "did you mean VLLM_ASCEND_VIT_PLAN?" in finding.advice
 
 
 def test_a_plugin_that_vllm_will_skip_is_a_warning(monkeypatch):

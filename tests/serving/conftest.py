@@ -6,6 +6,13 @@ from tests.serving.recording import record
 from tests.support.checkpoints import random_checkpoint
 from tests.support.server import STOCK
 
+# With the plugin off, none of these may stop a server.
+BAD_SETTINGS = {
+    "VLLM_ASCEND_VIT_PLAN": "sideways",
+    "VLLM_ASCEND_VIT_PALN": "auto",
+    "VLLM_ASCEND_VIT_SERVICE_HOST": "127.0.0.1",
+}
+
 
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
@@ -18,4 +25,5 @@ def stock(checkpoints):
 
     In float32, ranks and compilation change only the rounding, so one eager rank is the reference for them all.
     """
-    return functools.cache(lambda version, kind: record(checkpoints[kind], version, env=STOCK))
+    env, args = STOCK | BAD_SETTINGS, ["--fail-on-environ-validation"]
+    return functools.cache(lambda version, kind: record(checkpoints[kind], version, env=env, args=args))

@@ -12,6 +12,7 @@ from tests.support.checkpoints import make_processor
 from tests.support.server import PYTHONS, ROOT, serve
 
 MROPE, ROTARY_PACK = "vllm_ascend_vit_cpu::mrope", "vllm_ascend_vit_cpu::rotary_pack"
+OP_COUNTER = "tests.serving.op_counter.OpCounter"
 NEW_TOKENS = 6
 VOCABULARY = len(make_processor().tokenizer)
 
@@ -75,9 +76,11 @@ def record(model, version, *, env=None, tp=1, compiled=False, args=(), prompts=t
 
 def record_prompts(model, version, prompts, vocabulary, *, env=None, tp=1, compiled=False, args=()):
     """`record` for any model: `prompts` maps names to parts, and `vocabulary` is how many tokens it has."""
-    args = [*args, "--dtype", "float32", "--max-num-batched-tokens", 64, "--max-logprobs", vocabulary]
-    args += ["--return-tokens-as-token-ids", "--worker-extension-cls", "tests.serving.op_counter.OpCounter"]
+    limits = ["--dtype", "float32", "--max-num-batched-tokens", 64, "--max-logprobs", vocabulary]
+    args = [*limits, "--return-tokens-as-token-ids", "--worker-extension-cls", OP_COUNTER, *args]
     env = (env or {}) | {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)}
+    if compiled:  # or Inductor would keep vLLM's own mrope
+        env = {"VLLM_ASCEND_VIT_KERNELS": "mrope=cpp"} | env
     with serve(model, python=PYTHONS[version], tp=tp, compiled=compiled, args=args, env=env) as server:
         return Recording(server.log, {name: _request(server, parts, vocabulary) for name, parts in prompts.items()})
 

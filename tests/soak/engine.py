@@ -17,6 +17,7 @@ from vllm.distributed import (
 )
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.models import registry
 from vllm.model_executor.offloader import create_offloader, set_offloader
 
 from tests.support.observers import Observer
@@ -39,8 +40,9 @@ class Outcome(NamedTuple):
 
 
 @contextmanager
-def loaded(checkpoint, mm_encoder_only=False, enable_tower_connector_lora=False, **options):
+def loaded(checkpoint, mm_encoder_only=False, enable_tower_connector_lora=False, before_settling=id, **options):
     """The model as a worker loads it, given these engine arguments."""
+    registry._run_in_subprocess = lambda function: function()  # or each class would cost another import of vLLM
     config = EngineArgs(model=str(checkpoint), **DEFAULTS | options).create_engine_config()
     # Set late, since 0.36 refuses them for its CPU model runner, which is not used here.
     config.model_config.multimodal_config.mm_encoder_only = mm_encoder_only
@@ -54,11 +56,13 @@ def loaded(checkpoint, mm_encoder_only=False, enable_tower_connector_lora=False,
             Finalize(None, destroy_model_parallel, exitpriority=0)  # frees its shared memory as the rank exits
         set_offloader(create_offloader(config.offload_config))
         logger.addHandler(handler)
-        model = get_model(vllm_config=config)
-        if hasattr(model, "takeover") and not model.takeover._text_only:
+        try:
+            model = get_model(vllm_config=config)
+            before_settling(model)
             model.takeover.settle()
-        logger.removeHandler(handler)
-        yield Loaded(model, config, "\n".join(record.getMessage() for record in handler.buffer))
+        finally:
+            logger.removeHandler(handler)
+        yield Loaded(model, config, "\n".join(f"{one.levelname} {one.getMessage()}" for one in handler.buffer))
 
 
 def embed(model, grids=GRIDS, pixels=None):

@@ -1,4 +1,4 @@
-"""A quantisation method for vLLM that needs no C++: int8 weights with a scale for each output channel."""
+"""A quantisation method for vLLM that needs no C++: int8 weights and activations, each with a scale a row."""
 
 import torch
 from torch.nn import functional as F
@@ -10,7 +10,7 @@ NAME = "test_int8"
 
 
 def _quantise(x):
-    scale = x.abs().amax(-1, keepdim=True) / 127
+    scale = x.abs().amax(-1, keepdim=True).clamp_min(1e-12) / 127
     return (x / scale).round().to(torch.int8), scale
 
 
@@ -20,7 +20,9 @@ class Int8Method(UnquantizedLinearMethod):
         layer.weight.data = torch.empty(0)  # as real methods do, so nothing may read it
 
     def apply(self, layer, x, bias=None):
-        return F.linear(x, layer.integers * layer.scale, bias)
+        integers, scale = _quantise(x)
+        result = F.linear(integers.double(), layer.integers.double()) * scale * layer.scale.T
+        return (result if bias is None else result + bias).to(x.dtype)
 
 
 @register_quantization_config(NAME)

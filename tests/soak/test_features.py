@@ -106,8 +106,14 @@ def run_quantised(checkpoint):
 
 def test_a_quantised_tower_runs_its_own_layers(on_two_ranks, checkpoint, expected):
     outcomes, (stock, _) = zip(*on_two_ranks(run_quantised, checkpoint), strict=True)
-    assert_ours(outcomes, stock)
-    assert relative_error(stock, expected) > 100 * ROUNDING
+    quantisation_error = relative_error(stock, expected)
+    assert quantisation_error > 100 * ROUNDING
+    assert "our tower (2 rank" in outcomes[0].log
+    for outcome in outcomes:
+        assert outcome.exchanges
+        # Rounding moves a few activations to the next integer, and each of those moves others.
+        assert relative_error(outcome.embeddings, stock) < quantisation_error
+        assert relative_error(outcome.embeddings, expected) < 1.1 * quantisation_error
 
 
 def save_and_load_each_rank(checkpoint, folder, saving, loading):

@@ -41,7 +41,7 @@ def profile_then_fill(checkpoint, plan, **options):
     """The dummy batch's tokens, the scheduler's budget, the peak that vLLM sees and those of full batches."""
     Cpu.row_tile = None  # as on an accelerator
     with loaded(checkpoint, max_num_seqs=2, **options) as (model, config, _):
-        model.visual.forward.__self__.by_name["tower"].runner.settings = Settings(plan=plan)
+        model.takeover.towers["tower"].runner.settings = Settings(plan=plan)
         budget = MultiModalBudget(config, MULTIMODAL_REGISTRY)
         ((_, _, dummy),) = group_and_batch_mm_kwargs(dummy_items(config, budget))
         pixels, tokens = dummy["pixel_values"], budget.get_encoder_budget()

@@ -16,6 +16,7 @@ from vllm_ascend_vit.devices import device_for
 from vllm_ascend_vit.devices.base import Candidate, Device, MropeSpec, TowerSpec
 from vllm_ascend_vit.ops import reference, trials
 from vllm_ascend_vit.settings import PREFIX, OpName, settings
+from vllm_ascend_vit.validation import describe_error
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ def select(op: OpName, spec: TowerSpec | MropeSpec, device: torch.device, group:
         # A pin that matches nothing may be among those that could not be listed.
         mine = _try_all(tried or [one for one in candidates.values() if one.missing], op, spec, device)
     except Exception as error:  # the other ranks are waiting for this one's report
-        mine = _Report({}, f"it {_raised(error)}")
+        mine = _Report({}, f"it {describe_error(error)}")
     reports = _gather(mine, group)
     for rank, report in enumerate(reports):
         if report.fatal:
@@ -125,7 +126,7 @@ def _try_all(candidates: list[Candidate], op: OpName, spec: TowerSpec | MropeSpe
         try:
             outcome = _try(candidate, op, spec, device, truth, timed=len(candidates) > 1)
         except Exception as error:  # a vendor's kernel can fail in any way, and the next candidate must still be tried
-            outcome = Outcome(candidate.name, failure=_raised(error))
+            outcome = Outcome(candidate.name, failure=describe_error(error))
         if outcome.failure and not _still_computes(device):
             advice = f"Start again with another candidate, as in {PREFIX}KERNELS={op}=NAME"
             return _Report({}, f"{candidate.name} {outcome.failure}, and the device now computes nothing. {advice}")
@@ -179,10 +180,6 @@ def _seconds(call: trials.Call, kind: Device) -> float:
         kind.synchronize()
         best = min(best, perf_counter() - start)
     return best
-
-
-def _raised(error: Exception) -> str:
-    return f"raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
 def row_errors(got: Tensor, wanted: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from tests.support.server import cpu_environment
-from vllm_ascend_vit.hosts.vllm import register, sampling
+from vllm_ascend_vit.hosts.vllm import probes, register, sampling
 from vllm_ascend_vit.hosts.vllm.sampling.obstacles import config_obstacle
 
 REFUSAL = "VLLM_ASCEND_VIT_PORTABLE_SAMPLING cannot be used: "
@@ -100,16 +100,10 @@ def test_a_runner_that_left_the_processor_out_is_refused(start, config, monkeypa
         wrapper.initialize_from_config([None])
 
 
-def test_an_unsupported_vllm_is_refused(start, monkeypatch):
-    monkeypatch.setattr(vllm, "__version__", "0.30.0")
-    with pytest.raises(ValueError, match=f"{REFUSAL}vLLM 0.30.0 is not supported"):
-        start(PORTABLE_SAMPLING="1")
-
-
-def test_model_runner_v2_is_refused_on_vllm_023(start, monkeypatch):
-    monkeypatch.setattr(vllm, "__version__", "0.23.0")
+def test_model_runner_v2_is_refused_where_it_takes_no_processors(start, monkeypatch):
+    monkeypatch.setattr(probes, "runner_v2_takes_processors", lambda: False)
     monkeypatch.setitem(vars(vllm.envs), "VLLM_USE_V2_MODEL_RUNNER", True)
-    with pytest.raises(ValueError, match=f"{REFUSAL}model runner V2 of vLLM 0.23"):
+    with pytest.raises(ValueError, match=f"{REFUSAL}this vLLM's model runner V2"):
         start(PORTABLE_SAMPLING="1")
 
 

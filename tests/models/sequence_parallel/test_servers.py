@@ -155,7 +155,8 @@ def test_decoding_keeps_the_stock_path_however_large_the_batch(recorded, setup):
 
 @each(SETUPS)
 def test_the_start_up_line_says_so(recorded, setup):
-    (line,) = re.findall(r"vllm-ascend-vit \S+ is on: .*", recorded(setup).startup_log)
+    state = "on" if setup.sees_pictures else "partly on"
+    (line,) = re.findall(rf"vllm-ascend-vit \S+ is {state}: .*", recorded(setup).startup_log)
     assert line.endswith(f"our prefill (sequence-parallel on {setup.tp} ranks in steps of {THRESHOLD} tokens or more)")
     assert ("our tower" in line) == setup.sees_pictures
 

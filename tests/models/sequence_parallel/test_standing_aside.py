@@ -11,7 +11,6 @@ from vllm.forward_context import set_forward_context
 
 from tests.soak.engine import loaded
 from tests.support.checkpoints import random_checkpoint
-from tests.support.groups import error_of
 from vllm_ascend_vit.ranks import RankPool
 from vllm_ascend_vit.settings import settings
 
@@ -181,14 +180,6 @@ def test_checking_drafted_tokens_counts_as_decoding(on_two_ranks, moe):
         return sharded_steps(engine, [(64, SimpleNamespace(**batch)) for batch in batches])
 
     assert on_two_ranks(decide, moe, "")[0] == [False, True, False, True]
-
-
-def test_ranks_with_different_thresholds_get_an_error(on_two_ranks, moe):
-    def decide(engine):
-        return error_of(decide_after, engine, lambda *_: None, 16 + torch.distributed.get_rank())
-
-    for error in on_two_ranks(decide, moe, ""):
-        assert "the ranks differ in SP_MIN_TOKENS: rank 0 has 16, but rank 1 has 17" in error
 
 
 def test_unset_it_leaves_text_only_models_as_vllm_registered_them():

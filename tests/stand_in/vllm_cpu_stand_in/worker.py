@@ -16,6 +16,8 @@ OLDER_EXPERTS = "vllm.model_executor.layers.fused_moe.cpu_fused_moe"
 class StandInWorker(CPUWorker):
     def __init__(self, *args, **kwargs):
         torch.ops._C.init_cpu_memory_env = lambda numa_nodes: None
+        torch.ops._C.silu_and_mul = None  # some releases look it up even with their custom ops off
+        torch.ops._C.greedy_argmax = lambda logits: logits.argmax(dim=-1).view(-1)
         if HAS_STANDALONE_RUNNER:
             _replace_kernels(CPU_OPS, attention, batch, sampling)
         else:

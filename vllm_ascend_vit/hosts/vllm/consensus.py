@@ -10,9 +10,9 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 
 from vllm_ascend_vit import PREFIX, __version__
-from vllm_ascend_vit.hosts.vllm.report import describe_error
 from vllm_ascend_vit.settings import VARIABLES, settings
 from vllm_ascend_vit.tower.agreement import require_agreement
+from vllm_ascend_vit.validation import describe_error
 
 _ROLL_CALL_SECONDS = 300
 _MAY_DIFFER = ("log_plans", "profile")  # a tower compares the profile's contents, not its path

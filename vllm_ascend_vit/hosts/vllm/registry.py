@@ -8,8 +8,9 @@ from vllm import ModelRegistry
 
 from vllm_ascend_vit import PREFIX, __version__
 from vllm_ascend_vit.hosts.vllm import probes
-from vllm_ascend_vit.hosts.vllm.report import Outcome, describe_error, report
+from vllm_ascend_vit.hosts.vllm.report import Outcome, report
 from vllm_ascend_vit.settings import VARIABLES, settings
+from vllm_ascend_vit.validation import describe_error
 
 ARCHITECTURES = (
     "Qwen3VLForConditionalGeneration",

@@ -22,10 +22,6 @@ class Outcome(NamedTuple):
         return cls(False, reason, stood_aside=True)
 
 
-def describe_error(error: Exception) -> str:
-    return f"raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"
-
-
 def report(outcomes: dict[str, Outcome], warns: bool = True, sums_up: bool = True) -> None:
     """Every rank calls this, so that all of them stop if a required part is missing. Few of them speak."""
     aside = [f"the stock {part}: {outcome.detail}" for part, outcome in outcomes.items() if outcome.stood_aside]

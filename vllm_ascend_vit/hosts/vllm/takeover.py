@@ -18,11 +18,12 @@ from vllm_ascend_vit.hosts.vllm.ascend_quantisation import keep_layers_whole
 from vllm_ascend_vit.hosts.vllm.attention_comparison import adopt_mrope
 from vllm_ascend_vit.hosts.vllm.consensus import StandAside, roll_call, together
 from vllm_ascend_vit.hosts.vllm.obstacles import tower_obstacle
-from vllm_ascend_vit.hosts.vllm.report import MROPE, PREFILL, TOWER, Outcome, describe_error, report
+from vllm_ascend_vit.hosts.vllm.report import MROPE, PREFILL, TOWER, Outcome, report
 from vllm_ascend_vit.hosts.vllm.tower import Tower, WorstCase, towers_of
 from vllm_ascend_vit.hosts.vllm.tower_comparison import compare_tower
 from vllm_ascend_vit.hosts.vllm.whole_weights import ask_for_whole_weights
 from vllm_ascend_vit.settings import settings
+from vllm_ascend_vit.validation import describe_error
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ runs a second time with each layer's result off by about one rounding, and ours 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -44,11 +44,14 @@ def compare_tower(model: Any, tower: Tower, vllm_config: VllmConfig) -> bool:
     comparison = _Comparison(model, tower)
     stock, alone, shared = tower.forward_passes()
     with together("vLLM's own forward pass"):
-        usual, *unusual = _batches(tower, probes.sends_raw_bytes(vllm_config))
-        references = [comparison.reference(stock, usual)]
-        for batch in unusual:
-            with suppress(Exception):  # what vLLM's tower cannot take, it is never given
+        references, refusals = [], []
+        for batch in _batches(tower, probes.sends_raw_bytes(vllm_config)):
+            try:
                 references.append(comparison.reference(stock, batch))
+            except Exception as error:  # what vLLM's tower cannot take, it is never given
+                refusals.append(error)
+        if not references:
+            raise refusals[0]
     # With no collective first: a rank that raised between two exchanges would leave the others waiting.
     with together("ours"):
         for reference in references:
@@ -60,7 +63,7 @@ def compare_tower(model: Any, tower: Tower, vllm_config: VllmConfig) -> bool:
 
 
 def _batches(tower: Tower, raw_bytes: bool) -> list[_Batch]:
-    """The input that vLLM says it sends, then any other that it might."""
+    """Each form of input that vLLM might send, the likeliest first."""
     shape, setup, generator = tower.runner.shape, tower.setup, torch.Generator("cpu").manual_seed(0)
 
     def draw(grids: list[Grid], dtype: torch.dtype) -> Tensor:
@@ -70,13 +73,17 @@ def _batches(tower: Tower, raw_bytes: bool) -> list[_Batch]:
     def pictures(grids: list[Grid], dtype: torch.dtype) -> _Batch:
         return _Batch({"pixel_values": draw(grids, dtype), "image_grid_thw": torch.tensor(grids, device="cpu")}, grids)
 
+    def sounds(lengths: list[int], place: torch.device) -> _Batch:
+        grids: list[Grid] = [(length, length) for length in lengths]
+        steps = torch.tensor(lengths, device=place)
+        inputs = {"input_audio_features": draw(grids, setup.dtype), "audio_feature_lengths": steps}
+        mask = torch.arange(max(lengths), device=place) < steps[:, None]
+        return _Batch(inputs | {"feature_attention_mask": mask}, grids)
+
     if isinstance(shape, AudioShape):
         lengths = [shape.frame_chunks * shape.chunk_steps + 30, 45]  # more than a frame, and less than a chunk
-        grids: list[Grid] = [(length, length) for length in lengths]
-        steps = torch.tensor(lengths, device=setup.device)
-        inputs = {"input_audio_features": draw(grids, setup.dtype), "audio_feature_lengths": steps}
-        mask = torch.arange(max(lengths), device=setup.device) < steps[:, None]
-        return [_Batch(inputs | {"feature_attention_mask": mask}, grids)]
+        # Some releases need the lengths on the host, and some on the device.
+        return [sounds(lengths, place) for place in dict.fromkeys((torch.device("cpu"), setup.device))]
     if raw_bytes:
         return [pictures([*_GRIDS], torch.uint8)]
     return [pictures([*_GRIDS], setup.dtype), pictures([(1, 4, 4)], torch.uint8)]
