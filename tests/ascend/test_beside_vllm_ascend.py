@@ -28,6 +28,7 @@ from vllm_ascend_vit.settings import settings
 LARGE_BLOCKS = {"depth": 2, "num_heads": 16, "hidden_size": 1152, "intermediate_size": 4304}
 GRIDS = [[1, 6, 10], [2, 4, 2]]
 FP16_ERROR = 2e-3
+HAS_SUBCLASSES = version("vllm-ascend").startswith("0.35.")
 
 
 class Start(NamedTuple):
@@ -155,10 +156,10 @@ def packages_of_the_registered_class(architecture):
     return [kind.__module__.split(".")[0] for kind in ModelRegistry.models[architecture].load_model_cls().__mro__[:2]]
 
 
-@pytest.mark.parametrize("architecture", ["Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"])
-def test_we_extend_their_class_where_they_have_one(in_worker, architecture):
-    base = "vllm_ascend" if version("vllm-ascend").startswith("0.35.") else "vllm"
-    assert in_worker(packages_of_the_registered_class, architecture) == ["vllm_ascend_vit", base]
+@pytest.mark.parametrize("name", ["Qwen3_5", "Qwen3_5Moe", *["Qwen4Exp", "Qwen4Moe"] * HAS_SUBCLASSES])
+def test_we_extend_their_class_where_they_have_one(in_worker, name):
+    packages = in_worker(packages_of_the_registered_class, f"{name}ForConditionalGeneration")
+    assert packages == ["vllm_ascend_vit", "vllm_ascend" if HAS_SUBCLASSES else "vllm"]
 
 
 def run_both_attention_layers(checkpoint):

@@ -121,10 +121,13 @@ def _run_on_cpu_tensors():
     import_module("vllm_ascend.utils")._CUSTOM_OP_ENABLED = False  # torch_npu's ops then stand in for its C++ ones
     sys.modules["vllm_ascend.vllm_ascend_C"] = ModuleType("vllm_ascend_C")  # 0.30's norm insists on this one
     torch.ops._C_ascend.npu_add_rms_norm_bias = _add_rms_norm_bias
-    # From 0.30 it passes a strided query, which the documentation does not allow and so the stand-in refuses.
-    attention = import_module("vllm_ascend.ops.mm_encoder_attention").AscendMMEncoderAttention
-    if run := getattr(attention, "_run_vit_fia", None):
-        attention._run_vit_fia = lambda self, query, *more, **options: run(self, query.contiguous(), *more, **options)
+    # It passes strided heads, which the documentation does not allow. Our calls go straight to the op, which refuses.
+    attend = torch.ops.npu.npu_fused_infer_attention_score
+    import_module("torch_npu").npu_fused_infer_attention_score = lambda query, key, value, **options: attend(
+        query.contiguous(), key.contiguous(), value.contiguous(), **options
+    )
+    # In 0.35 this keeps a tensor on the card, for the experts.
+    import_module("vllm_ascend.distributed.device_communicators.npu_communicator")._NpuAll2AllManager = lambda *_: None
     return library
 
 

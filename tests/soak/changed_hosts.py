@@ -79,7 +79,7 @@ def renamed_blocks(change):
 def missing_names(change):
     """vLLM's own users of these have imported them already."""
     import_module("vllm.v1.worker.cpu.standalone_model_runner")
-    change.delattr(import_module("vllm.model_executor.offloader"), "get_offloader")
+    change.delattr(import_module("vllm.multimodal.encoder_budget"), "MultiModalBudget")
     change.delattr(import_module("vllm.model_executor.layers.rotary_embedding"), "RotaryEmbedding")
 
 

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from tests.soak.engine import loaded
+from tests.support.checkpoints import random_checkpoint
 from tests.support.families import family_checkpoint
 from tests.support.observers import Observer
 from tests.support.towers import relative_error
@@ -36,12 +37,14 @@ def as_qwen2_5_omni(config):
     return transformers.Qwen2_5OmniConfig(thinker_config=thinker, enable_audio_output=False).to_dict()
 
 
-# For each architecture: the family whose checkpoint it starts from, a change to its configuration, and vLLM's options.
+# For each architecture: the family whose checkpoint it starts from, and a change to its configuration.
 CASES = {
     "Qwen4ExpForConditionalGeneration": ("qwen3_5", as_qwen4("qwen4_exp")),
     "Qwen4MoeForConditionalGeneration": ("qwen3_5", as_qwen4("qwen4_moe")),
     "Qwen3_5ForSlotDecision": ("qwen3_5", lambda config: config | {"modeling_overrides": SLOTS}),
     "ColQwen3_5": ("qwen3_5", lambda config: config | {"embed_dim": 32, "retrieval_attention_contract": "causal"}),
+    "ColQwen3": ("qwen3_vl", lambda config: config | {"embed_dim": 32}),
+    "Qwen3VLNemotronEmbedModel": ("qwen3_vl", dict),
     "Qwen2_5OmniForConditionalGeneration": ("qwen3_omni_moe", as_qwen2_5_omni),
     "Qwen3ASRRealtimeGeneration": ("qwen3_asr", dict),
     "Qwen3ASRForcedAlignerForTokenClassification": ("qwen3_asr", dict),
@@ -55,8 +58,9 @@ def randomise(model):
             weight.normal_(weight.ndim == 1, weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.2, generator=generator)
 
 
-def run_the_tower(checkpoint):
-    with loaded(checkpoint, mm_encoder_only=True, load_format="dummy", before_settling=randomise) as (model, _, log):
+def run_the_tower(checkpoint, dtype):
+    options = {"mm_encoder_only": True, "load_format": "dummy", "dtype": dtype}
+    with loaded(checkpoint, before_settling=randomise, **options) as (model, _, log):
         (tower,) = model.takeover.towers.values()
         grids = [(230, 230)] if tower.name == "audio encoder" else [(1, 12, 10)]
         values = torch.randn(tower.runner.shape.input_size(grids), generator=torch.Generator().manual_seed(0))
@@ -70,10 +74,13 @@ def run_the_tower(checkpoint):
 @pytest.mark.parametrize("architecture", CASES)
 def test_its_tower_is_ours_and_matches_its_own(on_two_ranks, tmp_path, architecture):
     family, change = CASES[architecture]
-    file = family_checkpoint(tmp_path, family) / "config.json"
+    file = (
+        random_checkpoint(tmp_path) if family == "qwen3_vl" else family_checkpoint(tmp_path, family)
+    ) / "config.json"
     file.write_text(json.dumps(change(json.loads(file.read_text())) | {"architectures": [architecture]}))
-    results = on_two_ranks(run_the_tower, tmp_path)
+    dtype, rounding = ("bfloat16", 2e-2) if "Qwen4Moe" in architecture else ("float32", 1e-5)  # it takes no other
+    results = on_two_ranks(run_the_tower, tmp_path, dtype)
     assert " is on: our " in results[0][0]
     for _, exchanges, error in results:
         assert exchanges
-        assert error < 1e-5
+        assert error < rounding

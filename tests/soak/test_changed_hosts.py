@@ -16,7 +16,7 @@ OTHER_ARITHMETIC = "scaled_branch,bias_in_a_norm"
 REASONS = {
     OTHER_ARITHMETIC: (FIGURE, f"in layer 1 {FIGURE}"),
     "bytes_with_no_input_norm,states_before_positions": (FIGURE, r".* takes \(hidden_states, positions\)"),
-    "missing_names": (".*AttributeError.*get_offloader", ".*AttributeError.*RotaryEmbedding"),
+    "missing_names": (".*AttributeError.*MultiModalBudget", ".*AttributeError.*RotaryEmbedding"),
     "sizes_before_pixels": (None, None),
 }
 

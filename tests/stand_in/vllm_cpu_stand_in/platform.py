@@ -33,6 +33,8 @@ class StandInPlatform(CpuPlatform):
     def check_and_update_config(cls, vllm_config):
         parallel = vllm_config.parallel_config
         executor, start_method = parallel.distributed_executor_backend, os.environ.get(START_METHOD, "spawn")
+        if vllm_config.model_config and not vllm_config.model_config.architectures:
+            return  # the language model's copy of a config that has been through here. 0.28 and 0.29 raise on it
         super().check_and_update_config(vllm_config)
         # The base class forces spawned workers, even for one rank, to pin their threads. That doubles the start-up.
         if os.environ.get("VLLM_CPU_OMP_THREADS_BIND") == "nobind":
