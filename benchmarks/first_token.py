@@ -1,4 +1,4 @@
-"""First token and text-only decoding through `vllm serve -tp 2`, with Qwen3-VL-2B's shapes and random weights."""
+"""First token through `vllm serve -tp 2`, with Qwen3-VL-2B's shapes and random weights."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -7,9 +7,9 @@ from tempfile import TemporaryDirectory
 
 import typer
 
-from benchmarks.served import about_a_picture, compare, seconds_for, seeds
+from benchmarks.served import about_a_picture, compare
 from tests.support.checkpoints import make_config, make_processor
-from tests.support.server import STOCK, Server, chat_request, serve
+from tests.support.server import STOCK, serve
 from vllm_ascend_vit.cli.options import results
 from vllm_ascend_vit.hosts.transformers.random_tower import tower_config
 from vllm_ascend_vit.planning.models import BUILT_IN_SHAPES
@@ -22,21 +22,16 @@ TEXT = {
     "num_key_value_heads": 8,
     "vocab_size": 151936,
 }
-DECODED_TOKENS = 32
 
 
-def write_model(folder: Path) -> None:
-    """No weights: vLLM's dummy loader draws them."""
+def write_model(folder: Path, tower: str = "qwen3-vl-2b", **text: int) -> None:
+    """No weights: vLLM's dummy loader draws them. `text` overrides the language model's sizes."""
     processor = make_processor(max_pixels=1920 * 1088)
-    vision = tower_config(BUILT_IN_SHAPES["qwen3-vl-2b"]).to_dict()
-    config = make_config(processor.tokenizer, text=TEXT, vision=vision)
+    vision = tower_config(BUILT_IN_SHAPES[tower]).to_dict()
+    config = make_config(processor.tokenizer, text=TEXT | text, vision=vision)
     config.architectures = ["Qwen3VLForConditionalGeneration"]
     for part in (config, processor, processor.image_processor, processor.video_processor):
         part.save_pretrained(folder)
-
-
-def text_only(server: Server) -> float:
-    return seconds_for(server, chat_request(f"{next(seeds)} is", max_tokens=DECODED_TOKENS, ignore_eos=True))
 
 
 def main(rounds: int = 3, compiled: bool = False) -> None:
@@ -48,13 +43,11 @@ def main(rounds: int = 3, compiled: bool = False) -> None:
         # Stock runs in its default `weights` mode; `data` mode would leave one image to one core.
         servers = stack.enter_context(start(env=STOCK)), stack.enter_context(start())
         work = {
-            f"{DECODED_TOKENS} tokens, text only": text_only,
             "first token, 448x448": partial(about_a_picture, width=448, height=448),
             "first token, 1920x1080": partial(about_a_picture, width=1920, height=1080),
         }
         for server in servers:
             about_a_picture(server, 128, 128)
-            text_only(server)
         results.print(compare(*servers, work, rounds))
 
 

@@ -65,6 +65,14 @@ def loaded(checkpoint, mm_encoder_only=False, enable_tower_connector_lora=False,
         yield Loaded(model, config, "\n".join(f"{one.levelname} {one.getMessage()}" for one in handler.buffer))
 
 
+def randomise(model):
+    """The towers: vLLM's dummy weights are too small for their layers to matter."""
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        if name.startswith(("visual.", "audio_tower.")) and not weight.is_meta:
+            weight.normal_(weight.ndim == 1, weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.2, generator=generator)
+
+
 def embed(model, grids=GRIDS, pixels=None):
     """Through the method that vLLM's model runners call."""
     pixels = pixels_for(grids) if pixels is None else pixels

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from tests.soak.engine import loaded
+from tests.soak.engine import loaded, randomise
 from tests.support.checkpoints import random_checkpoint
 from tests.support.families import family_checkpoint
 from tests.support.observers import Observer
@@ -49,13 +49,6 @@ CASES = {
     "Qwen3ASRRealtimeGeneration": ("qwen3_asr", dict),
     "Qwen3ASRForcedAlignerForTokenClassification": ("qwen3_asr", dict),
 }
-
-
-def randomise(model):
-    generator = torch.Generator().manual_seed(0)
-    for name, weight in model.named_parameters():
-        if name.startswith(("visual.", "audio_tower.")) and not weight.is_meta:
-            weight.normal_(weight.ndim == 1, weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.2, generator=generator)
 
 
 def run_the_tower(checkpoint, dtype):

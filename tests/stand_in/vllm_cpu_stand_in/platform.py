@@ -2,6 +2,7 @@
 
 import os
 from importlib import import_module
+from importlib.metadata import version
 from inspect import signature
 
 from vllm.platforms.cpu import CpuPlatform
@@ -30,6 +31,12 @@ class StandInPlatform(CpuPlatform):
         """The wheel's libraries are for CUDA."""
 
     @classmethod
+    def register_triton_kernel_overrides(cls):
+        if version("vllm").startswith("0.32."):  # whose function for a CPU takes other arguments than it is passed
+            import_module("vllm.utils.cpu_triton_utils")._compute_slot_mapping_kernel_impl = _fill_slots
+        super().register_triton_kernel_overrides()
+
+    @classmethod
     def check_and_update_config(cls, vllm_config):
         parallel = vllm_config.parallel_config
         executor, start_method = parallel.distributed_executor_backend, os.environ.get(START_METHOD, "spawn")
@@ -48,3 +55,7 @@ class StandInPlatform(CpuPlatform):
         # With its custom ops off, vLLM runs each layer's plain PyTorch form.
         custom_ops = vllm_config.compilation_config.custom_ops
         custom_ops[:] = ["none", *(op for op in custom_ops if op not in ("all", "none"))]
+
+
+def _fill_slots(tokens, most_tokens, starts, positions, table, table_stride, slots, block_size, *_):
+    import_module("vllm_cpu_stand_in.batch").fill_slots(starts, positions, table, slots, block_size)
