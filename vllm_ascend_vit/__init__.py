@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vllm_ascend_vit.hosts.transformers import VisionTower, accelerate
+    from vllm_ascend_vit.hosts.transformers.accelerate import accelerate
+    from vllm_ascend_vit.hosts.transformers.vision_tower import VisionTower
     from vllm_ascend_vit.ops.mrope import mrope, mrope_
 
 __version__ = "0.1.0"

@@ -43,8 +43,10 @@ def rank_and_size(group: ProcessGroup | None) -> tuple[int, int]:
     return rank, dist.get_world_size(group)
 
 
-def _start_all_to_all(receive: Tensor, send: Tensor, *sizes: list[int], group: ProcessGroup) -> dist.Work:
-    work = dist.all_to_all_single(receive, send, *sizes, group=group, async_op=True)
+def _start_all_to_all(
+    group: ProcessGroup, receive: Tensor, send: Tensor, sizes_in: list[int] | None, sizes_out: list[int] | None
+) -> dist.Work:
+    work = dist.all_to_all_single(receive, send, sizes_in, sizes_out, group=group, async_op=True)
     assert work is not None
     return work
 
@@ -63,14 +65,14 @@ def start_exchange(
 
     # Given sizes, even equal ones, HCCL runs AlltoAllV, which can be slow for large messages on Atlas A3.
     if all(send_sizes) and len({*send_sizes, *receive_sizes}) == 1:
-        return _start_all_to_all(receive, send, group=group).wait
+        return _start_all_to_all(group, receive, send, None, None).wait
 
     # HCCL does not promise to take empty messages, so each travels as one element that the receiver drops.
     if not all(send_sizes):
         send = torch.cat([part if len(part) else send.new_zeros(1) for part in send.split(send_sizes)])
     sizes_out, sizes_in = ([max(size, 1) for size in sizes] for sizes in (send_sizes, receive_sizes))
     landing = receive if all(receive_sizes) else receive.new_empty(sum(sizes_in))
-    work = _start_all_to_all(landing, send, sizes_in, sizes_out, group=group)
+    work = _start_all_to_all(group, landing, send, sizes_in, sizes_out)
 
     def finish() -> None:
         work.wait()

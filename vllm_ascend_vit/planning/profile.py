@@ -28,7 +28,7 @@ class DeviceProfile(BaseModel):
     launch_seconds: NonNegativeFloat
     overlap: bool = False
     """Whether attention on whole frames was measured to hide an exchange."""
-    uneven_slowdown: float = Field(1.0, ge=1)
+    uneven_slowdown: float = Field(default=1.0, ge=1)
     """How many times as long an exchange takes when its messages differ in size."""
 
     def link_rate(self, ranks: int) -> float:

@@ -61,8 +61,8 @@ class Blueprint:
 
 
 def _change(module: Any, built: _Module) -> str | None:
-    if type(module) is not built.kind:
-        return f"is a {type(module).__module__}.{type(module).__name__}"
+    if (kind := type(module)) is not built.kind:
+        return f"is a {kind.__module__}.{kind.__name__}"
     if not getattr(built.kind.forward, "__globals__", {}).get("__name__", "").startswith(("torch.", "transformers.")):
         return "has a patched class"
     if [name for name, child in module._modules.items() if child is not None] != built.children:
@@ -86,7 +86,8 @@ def _change(module: Any, built: _Module) -> str | None:
 
 def _interception(module: Any, is_tower: bool) -> str | None:
     """The tower's own hooks and wrappers run around our forward pass as they do around transformers'."""
-    for name in vars(module).keys() & _methods(type(module)):
+    kind: type = type(module)
+    for name in vars(module).keys() & _methods(kind):
         if not (is_tower and name == "forward"):
             return f"has its own {name}"
     for hook in () if is_tower else (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
