@@ -17,6 +17,7 @@ PRELOADED.append("tests.ascend.preloaded")
 
 GRAPHS = """--compilation-config '{"cudagraph_mode": "FULL_DECODE_ONLY"}'"""
 ONE_IMAGE = "--mm-processor-cache-gb 0 --limit-mm-per-prompt.image 1 --limit-mm-per-prompt.video 0"
+YARN = '{"rope_parameters": {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}}'
 YES_OR_NO = (
     '{"architectures": ["Qwen3VLForSequenceClassification"], "classifier_from_token": ["n", "y"],'
     ' "is_original_qwen3_reranker": true}'
@@ -51,6 +52,9 @@ RECIPES = {
         f"--quantization ascend --enable-expert-parallel --no-enable-prefix-caching {GRAPHS}"
         """ --additional-config '{"weight_nz_mode": 2}'""",
         ("tower", "audio encoder", "mrope"),
+    ),
+    "Qwen3-Omni, YaRN": Recipe(
+        "qwen3_omni_moe", f"--hf-overrides '{YARN}' {GRAPHS}", ("tower", "audio encoder", "mrope")
     ),
     "Qwen3-ASR": Recipe(ORIGINAL_ASR, "--enforce-eager", ("audio encoder", "mrope")),
 }
