@@ -37,10 +37,11 @@ test-serving: env env-vllm023
 test-rest: env env-vllm023
 	$(BIN)/python -m pytest --ignore=tests/serving
 
-lint: .venv/.requirements ## Check style and types
+lint: .venv/.requirements ## Check style, types and the order of imports
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FORMATTED)
 
 format: .venv/.requirements ## Fix what lint can fix by itself

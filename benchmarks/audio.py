@@ -8,9 +8,9 @@ import typer
 from vllm_ascend_vit.cli import options
 from vllm_ascend_vit.cli.bench import as_table
 from vllm_ascend_vit.cli.options import results
-from vllm_ascend_vit.measuring.contenders import Contender, Encode, accelerated, installed
-from vllm_ascend_vit.measuring.harness import race
-from vllm_ascend_vit.ranks import Rank
+from vllm_ascend_vit.tools.measuring.contenders import Contender, Encode, accelerated, installed
+from vllm_ascend_vit.tools.measuring.harness import race
+from vllm_ascend_vit.tools.ranks import Rank
 
 
 def one_core(rank: Rank, encoder: Any) -> Encode:

@@ -9,9 +9,9 @@ import typer
 from vllm_ascend_vit.cli import options
 from vllm_ascend_vit.cli.bench import as_table
 from vllm_ascend_vit.cli.options import Dtype, results
-from vllm_ascend_vit.measuring.contenders import Contender, Encode, stock_transformers, vision_tower
-from vllm_ascend_vit.measuring.harness import race
-from vllm_ascend_vit.ranks import Rank
+from vllm_ascend_vit.tools.measuring.contenders import Contender, Encode, stock_transformers, vision_tower
+from vllm_ascend_vit.tools.measuring.harness import race
+from vllm_ascend_vit.tools.ranks import Rank
 
 LIMITS = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 SIZES = ["512x384", "1024x768"]

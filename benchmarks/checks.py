@@ -11,8 +11,8 @@ from vllm_ascend_vit.cli import options
 from vllm_ascend_vit.cli.options import duration, number_columns, results
 from vllm_ascend_vit.hosts.transformers.blueprint import Blueprint
 from vllm_ascend_vit.hosts.transformers.random_tower import random_tower
-from vllm_ascend_vit.measuring.clock import median_seconds
-from vllm_ascend_vit.ranks import Rank, RankPool
+from vllm_ascend_vit.tools.measuring.clock import median_seconds
+from vllm_ascend_vit.tools.ranks import Rank, RankPool
 from vllm_ascend_vit.tower.agreement import checksum
 
 SIZES = ["64x64", "512x384", "1024x768"]

@@ -10,8 +10,9 @@ import typer
 
 from benchmarks.first_token import write_model
 from benchmarks.served import compare, seconds_for, seeds
-from tests.support.server import MODEL_NAME, STOCK, Server, serve
 from vllm_ascend_vit.cli.options import results
+from vllm_ascend_vit.tools.chat import MODEL_NAME
+from vllm_ascend_vit.tools.server import STOCK, Server, serve
 
 TOKENS = 64
 SIDES = {"by default": {}, "with our mrope pinned": {"VLLM_ASCEND_VIT_KERNELS": "mrope=cpp"}}

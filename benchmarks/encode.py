@@ -16,8 +16,8 @@ from tests.support.checkpoints import random_checkpoint
 from tests.support.towers import relative_error
 from vllm_ascend_vit.cli.options import duration, results
 from vllm_ascend_vit.hosts.transformers.random_tower import tower_config
-from vllm_ascend_vit.measuring.harness import take_turns
-from vllm_ascend_vit.planning.models import BUILT_IN_SHAPES
+from vllm_ascend_vit.models import BUILT_IN_SHAPES
+from vllm_ascend_vit.tools.measuring.harness import take_turns
 
 SCRIPT = """
 import sys, torch
@@ -48,7 +48,7 @@ def main(pictures: int = 8, depth: int = 8, rounds: int = 2) -> None:
     """800x600 JPEGs through the small tower. The checkpoint's language model is tiny, which favours the script."""
     with TemporaryDirectory() as name:
         folder, rng = Path(name), np.random.default_rng(0)
-        vision = tower_config(BUILT_IN_SHAPES["qwen3-vl-2b"].cut_to(depth)).to_dict()
+        vision = tower_config(BUILT_IN_SHAPES["qwen3-vl-2b"][0].cut_to(depth)).to_dict()
         model = random_checkpoint(folder / "model", vision=vision, max_pixels=1920 * 1088)
         files = [folder / f"{index}.jpg" for index in range(pictures)]
         for file in files:

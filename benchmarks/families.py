@@ -9,10 +9,10 @@ import typer
 
 from benchmarks.served import about_a_picture, about_a_sound, compare
 from tests.support.families import family_checkpoint
-from tests.support.server import STOCK, serve
 from vllm_ascend_vit.cli.options import results, shape_of
-from vllm_ascend_vit.hosts.transformers.random_tower import config_fields
+from vllm_ascend_vit.models import kind_of
 from vllm_ascend_vit.planning.shape import AudioShape
+from vllm_ascend_vit.tools.server import STOCK, serve
 
 
 class Model(str, Enum):
@@ -30,7 +30,7 @@ def main(model: Model = Model.qwen3_5, audio: bool = False, depth: int | None = 
     shape = shape_of(model.value, audio)
     shape = shape.cut_to(depth or shape.depth)
     audio = isinstance(shape, AudioShape)
-    tower = config_fields(shape)
+    tower = kind_of(shape).config_fields(shape)
     del tower["output_dim" if audio else "out_hidden_size"]  # it stays the tiny language model's
     work = SOUNDS if audio else PICTURES
     arguments = ["--dtype", "bfloat16", "--skip-mm-profiling", "--limit-mm-per-prompt", '{"video": 0}']

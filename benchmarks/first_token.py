@@ -9,10 +9,10 @@ import typer
 
 from benchmarks.served import about_a_picture, compare
 from tests.support.checkpoints import make_config, make_processor
-from tests.support.server import STOCK, serve
 from vllm_ascend_vit.cli.options import results
 from vllm_ascend_vit.hosts.transformers.random_tower import tower_config
-from vllm_ascend_vit.planning.models import BUILT_IN_SHAPES
+from vllm_ascend_vit.models import BUILT_IN_SHAPES
+from vllm_ascend_vit.tools.server import STOCK, serve
 
 TEXT = {
     "hidden_size": 2048,
@@ -27,7 +27,7 @@ TEXT = {
 def write_model(folder: Path, tower: str = "qwen3-vl-2b", **text: int) -> None:
     """No weights: vLLM's dummy loader draws them. `text` overrides the language model's sizes."""
     processor = make_processor(max_pixels=1920 * 1088)
-    vision = tower_config(BUILT_IN_SHAPES[tower]).to_dict()
+    vision = tower_config(BUILT_IN_SHAPES[tower][0]).to_dict()
     config = make_config(processor.tokenizer, text=TEXT | text, vision=vision)
     config.architectures = ["Qwen3VLForConditionalGeneration"]
     for part in (config, processor, processor.image_processor, processor.video_processor):

@@ -15,7 +15,7 @@ from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
 
 from vllm_ascend_vit import mrope, mrope_
 from vllm_ascend_vit.cli.options import number_columns, results
-from vllm_ascend_vit.measuring.harness import take_turns
+from vllm_ascend_vit.tools.measuring.harness import take_turns
 
 HEAD, SECTIONS, DTYPE = 128, [24, 20, 20], torch.bfloat16
 SIZES = [32 * HEAD, 4 * HEAD, 4 * HEAD]

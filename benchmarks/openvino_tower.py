@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.models.qwen3_vl.modeling_qwen3_vl import rotate_half
 
-from vllm_ascend_vit.measuring.contenders import Encode
-from vllm_ascend_vit.planning.models import shape_from_config
+from vllm_ascend_vit.models import shape_from_config
 from vllm_ascend_vit.planning.plan import Grid, Span
-from vllm_ascend_vit.ranks import Rank
+from vllm_ascend_vit.tools.measuring.contenders import Encode
+from vllm_ascend_vit.tools.ranks import Rank
 from vllm_ascend_vit.tower.geometry import geometry_of
 
 

@@ -1,14 +1,14 @@
 """The table of predictions in docs/planning.md. Nothing is measured here."""
 
 from vllm_ascend_vit.cli.options import grids_of
+from vllm_ascend_vit.models import BUILT_IN_SHAPES
 from vllm_ascend_vit.planning.cost import CostModel
 from vllm_ascend_vit.planning.estimates import data_mode_estimate, plan_estimate, weights_mode_estimate
-from vllm_ascend_vit.planning.models import BUILT_IN_SHAPES
 from vllm_ascend_vit.planning.planner import plan_batch
 from vllm_ascend_vit.planning.profile import BUILT_IN_PROFILES
 from vllm_ascend_vit.settings import Settings
 
-SHAPE, RANKS = BUILT_IN_SHAPES["qwen3-vl-8b"], (2, 4, 8, 16)
+SHAPE, RANKS = BUILT_IN_SHAPES["qwen3-vl-8b"][0], (2, 4, 8, 16)
 BATCHES = {
     "256x256": (["256x256"], None),
     "1024x768": (["1024x768"], None),

@@ -17,9 +17,11 @@ from transformers import Qwen3Config
 
 from benchmarks.served import seconds_for
 from tests.support.checkpoints import make_processor
-from tests.support.server import MODEL_NAME, ROOT, Server, serve
+from tests.support.environments import ROOT
 from vllm_ascend_vit.cli.options import duration, number_columns, results
-from vllm_ascend_vit.measuring.harness import Timing, take_turns
+from vllm_ascend_vit.tools.chat import MODEL_NAME
+from vllm_ascend_vit.tools.measuring.harness import Timing, take_turns
+from vllm_ascend_vit.tools.server import Server, serve
 
 RANKS = 2
 TOKEN_COUNTS = [256, 512, 1024, 2048, 4096, 8192]

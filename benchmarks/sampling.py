@@ -16,7 +16,7 @@ from vllm_cpu_stand_in.sampling import gumbel_sample_cpu
 
 from vllm_ascend_vit.cli.options import number_columns, results
 from vllm_ascend_vit.hosts.vllm.sampling.v2 import PortableSampling
-from vllm_ascend_vit.measuring.harness import take_turns
+from vllm_ascend_vit.tools.measuring.harness import take_turns
 
 VOCAB, DEVICE = 151_936, torch.device("cpu")
 REQUESTS = {

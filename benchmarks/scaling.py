@@ -11,19 +11,19 @@ from rich.table import Table
 
 from vllm_ascend_vit import VisionTower
 from vllm_ascend_vit.cli.options import duration, number_columns, results
-from vllm_ascend_vit.measuring.calibrate import calibrate
-from vllm_ascend_vit.measuring.contenders import Contender, Encode, accelerated
-from vllm_ascend_vit.measuring.harness import race
+from vllm_ascend_vit.models import BUILT_IN_SHAPES
 from vllm_ascend_vit.planning.cost import CostModel
 from vllm_ascend_vit.planning.estimates import plan_estimate
-from vllm_ascend_vit.planning.models import BUILT_IN_SHAPES
 from vllm_ascend_vit.planning.planner import plan_batch
 from vllm_ascend_vit.planning.profile import BUILT_IN_PROFILES
 from vllm_ascend_vit.planning.shape import TowerShape
-from vllm_ascend_vit.ranks import Rank, RankPool
 from vllm_ascend_vit.settings import Settings
+from vllm_ascend_vit.tools.measuring.calibrate import calibrate
+from vllm_ascend_vit.tools.measuring.contenders import Contender, Encode, accelerated
+from vllm_ascend_vit.tools.measuring.harness import race
+from vllm_ascend_vit.tools.ranks import Rank, RankPool
 
-LARGE, DTYPE = BUILT_IN_SHAPES["qwen3-vl-8b"], torch.bfloat16
+LARGE, DTYPE = BUILT_IN_SHAPES["qwen3-vl-8b"][0], torch.bfloat16
 BATCHES = {
     "one 1024x768 image": [(1, 48, 64)],
     "a video of five 512x384 frames": [(5, 24, 32)],

@@ -10,9 +10,11 @@ import numpy as np
 from PIL import Image
 from rich.table import Table
 
-from tests.support.server import SAMPLING_RATE, Server, chat_request
 from vllm_ascend_vit.cli.options import duration, number_columns
-from vllm_ascend_vit.measuring.harness import take_turns
+from vllm_ascend_vit.media.sound import SAMPLE_RATE
+from vllm_ascend_vit.tools.chat import chat_request
+from vllm_ascend_vit.tools.measuring.harness import take_turns
+from vllm_ascend_vit.tools.server import Server
 
 # vLLM's workers poll for a second after their last step, on the cores that the other server is about to use.
 SPIN_SECONDS = 1.1
@@ -33,7 +35,7 @@ def about_a_picture(server: Server, width: int, height: int) -> float:
 
 
 def about_a_sound(server: Server, seconds: int) -> float:
-    noise = np.random.default_rng(next(seeds)).integers(-3000, 3000, seconds * SAMPLING_RATE, dtype=np.int16)
+    noise = np.random.default_rng(next(seeds)).integers(-3000, 3000, seconds * SAMPLE_RATE, dtype=np.int16)
     return seconds_for(server, chat_request(noise, "What is this?", max_tokens=1))
 
 

@@ -13,8 +13,8 @@ from benchmarks.first_token import write_model
 from tests.soak.engine import loaded, randomise
 from vllm_ascend_vit.cli.options import duration, results
 from vllm_ascend_vit.hosts.vllm import takeover
-from vllm_ascend_vit.planning.models import BUILT_IN_SHAPES
-from vllm_ascend_vit.ranks import Rank, RankPool
+from vllm_ascend_vit.models import BUILT_IN_SHAPES
+from vllm_ascend_vit.tools.ranks import Rank, RankPool
 
 
 def measure(rank: Rank, folder: str) -> tuple[dict[str, float], str]:
@@ -45,7 +45,7 @@ def main(model: str = "qwen3-vl-8b") -> None:
     with TemporaryDirectory() as folder, RankPool(2, "cpu") as pool:
         # The language model's MLPs and vocabulary take no part.
         write_model(
-            Path(folder), model, hidden_size=BUILT_IN_SHAPES[model].out_size, intermediate_size=64, vocab_size=1024
+            Path(folder), model, hidden_size=BUILT_IN_SHAPES[model][0].out_size, intermediate_size=64, vocab_size=1024
         )
         seconds, log = pool.run(measure, folder)[0]
     results.print(log, *(f"{name}: {duration(value)}" for name, value in seconds.items()), sep="\n")

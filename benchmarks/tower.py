@@ -12,8 +12,8 @@ from benchmarks.peak import peak_flops
 from vllm_ascend_vit.cli import options
 from vllm_ascend_vit.cli.bench import as_table
 from vllm_ascend_vit.cli.options import results
-from vllm_ascend_vit.measuring.contenders import Contender, installed, vision_tower
-from vllm_ascend_vit.measuring.harness import Result, race
+from vllm_ascend_vit.tools.measuring.contenders import Contender, installed, vision_tower
+from vllm_ascend_vit.tools.measuring.harness import Result, race
 
 SIZES = ["512x384", "1024x768", "1920x1080"]
 

@@ -6,7 +6,9 @@ import sys
 from openai import OpenAI
 
 from tests.support import tables
-from tests.support.server import ROOT, chat_request, serve
+from tests.support.environments import ROOT
+from vllm_ascend_vit.tools.chat import chat_request
+from vllm_ascend_vit.tools.server import serve
 
 PICTURE = ROOT / "outputs" / "demo.png"
 SETTINGS = {"VLLM_ASCEND_VIT_PLAN": "shared", "VLLM_ASCEND_VIT_LOG_PLANS": "1"}

@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.checkpoints import random_checkpoint
 from tests.support.groups import Groups
-from vllm_ascend_vit.ranks import PRELOADED
 from vllm_ascend_vit.settings import settings
+from vllm_ascend_vit.tools.ranks import PRELOADED
 
 # Many ranks build vLLM's tower as a peer, and each would take seconds to import it.
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")

@@ -15,10 +15,12 @@ from PIL import Image
 from transformers import AutoProcessor
 from transformers.video_utils import load_video
 
+from tests.support.files import read_media
 from tests.support.tables import READER
 from tests.support.videos import moving_pictures, write_video
-from vllm_ascend_vit import decoding
-from vllm_ascend_vit.media import check_media, load_media, load_processors, read_media
+from vllm_ascend_vit.hosts.transformers.processors import load_processors
+from vllm_ascend_vit.media import decoding
+from vllm_ascend_vit.media.files import check_media, load_media
 
 LEVEL = 2 / 255  # one step of an 8-bit channel, once normalised
 (PICTURE,) = moving_pictures(1)
@@ -117,7 +119,7 @@ def test_any_size_gives_at_least_one_token_a_side(size, tmp_path, processors, st
 
 def test_a_thin_image_under_a_small_pixel_budget(tmp_path):
     small = load_processors(READER)
-    small._image.size["longest_edge"] = 64 * 64
+    small.pictures.size["longest_edge"] = 64 * 64
     Image.new("RGB", (31, 639)).save(path := tmp_path / "thin.png")
     assert read_media(path, small)[1].tolist() == [[1, 18, 2]]
 

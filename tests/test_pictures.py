@@ -10,9 +10,9 @@ import pytest
 from PIL import Image, PngImagePlugin
 from vllm.multimodal.media import ImageMediaIO
 
-from vllm_ascend_vit import decoding
-from vllm_ascend_vit.decoding import open_media
-from vllm_ascend_vit.media import check_media
+from vllm_ascend_vit.media import decoding
+from vllm_ascend_vit.media.decoding import open_media
+from vllm_ascend_vit.media.files import check_media
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from tests.support.faults import FAULTS, STATED_SECONDS, assert_all_end, fail_in_mid_batch
 from tests.support.tables import READER
 from vllm_ascend_vit import VisionTower
-from vllm_ascend_vit.ranks import PRELOADED, RankError, RankPool
+from vllm_ascend_vit.tools.ranks import PRELOADED, RankError, RankPool
 
 
 def encode_forever(group, fault):

@@ -18,8 +18,9 @@ from rich.progress import MofNCompleteColumn, Progress
 from benchmarks.textvqa import dataset
 from benchmarks.textvqa.dataset import Item
 from benchmarks.textvqa.servers import Endpoint
-from tests.support.server import ROOT, supervised
+from tests.support.environments import ROOT
 from vllm_ascend_vit.cli.options import progress
+from vllm_ascend_vit.tools.processes import supervised
 
 EXECUTABLE = ROOT / ".venv-aisbench/bin/ais_bench"
 # What AISBench's own TextVQA task asks, and so what the published scores were measured with.

@@ -11,8 +11,9 @@ from typing import Literal
 
 import httpx
 
-from tests.support.server import MODEL_NAME, launch
 from vllm_ascend_vit.settings import PREFIX
+from vllm_ascend_vit.tools.chat import MODEL_NAME
+from vllm_ascend_vit.tools.server import launch
 
 Side = Literal["stock", "ours"]
 

@@ -6,7 +6,7 @@ import threading
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support.server import HOST
+from vllm_ascend_vit.tools.server import HOST
 
 REFUSE, BREAK_OFF, HANG = object(), object(), object()
 

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from tests.support.server import ROOT
+from tests.support.environments import ROOT
 from tests.support.tables import READER
 
 ANNOTATORS = 10

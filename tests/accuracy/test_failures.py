@@ -17,8 +17,9 @@ from benchmarks.textvqa.report import Gate
 from benchmarks.textvqa.servers import running, state_of
 from tests.accuracy.scripted_server import BREAK_OFF, HANG, REFUSE, scripted
 from tests.accuracy.support import authors_layout, command, run
-from tests.support.server import HOST, ROOT
+from tests.support.environments import ROOT
 from tests.support.tables import READER, held_out
+from vllm_ascend_vit.tools.server import HOST
 
 EXAMPLES = [replace(example, question=f"question {index}?") for index, example in enumerate(held_out(4))]
 RIGHT = {example.question: example.answer for example in EXAMPLES}

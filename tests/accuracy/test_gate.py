@@ -9,8 +9,9 @@ import pytest
 
 from benchmarks.textvqa.servers import shared_patches, state_of
 from tests.accuracy.support import authors_layout, command
-from tests.support.server import ROOT, cpu_arguments, cpu_environment
+from tests.support.environments import ROOT
 from tests.support.tables import held_out
+from vllm_ascend_vit.tools.server import cpu_arguments, cpu_environment
 
 EXAMPLES = held_out(300)
 TIMED = 24

@@ -9,13 +9,13 @@ from tests.ascend.cases import ASR, QWEN2_5, QWEN3_5, AddRmsNorm, Attention, Mro
 from tests.ascend.stand_in import StandInNpu
 from vllm_ascend_vit.devices import DEVICES
 from vllm_ascend_vit.devices.npu import Npu
-from vllm_ascend_vit.ops.kernels import TowerKernels, attention_obstacle, tower_spec
+from vllm_ascend_vit.models import BUILT_IN_SHAPES
 from vllm_ascend_vit.ops.selfcheck import select
-from vllm_ascend_vit.planning.models import BUILT_IN_SHAPES
+from vllm_ascend_vit.tower.kernels import TowerKernels, attention_obstacle, tower_spec
 
 INFER, FUSION = "npu_fused_infer_attention_score", "npu_fusion_attention"
 ATTENTION = Attention(16, 72, (4,), (4,))
-SHAPE, CPU = BUILT_IN_SHAPES["qwen3-vl-8b"], torch.device("cpu")
+SHAPE, CPU = BUILT_IN_SHAPES["qwen3-vl-8b"][0], torch.device("cpu")
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ from tests.ascend.w8a8 import DYNAMIC, STATIC, calibrate, inputs_of, quantised_c
 from tests.ascend.worker import VENDOR_KERNELS, engine_config, load_model, small_checkpoint
 from tests.support.observers import Observer
 from tests.support.towers import relative_error
-from vllm_ascend_vit.ranks import PRELOADED, RankPool
 from vllm_ascend_vit.settings import settings
+from vllm_ascend_vit.tools.ranks import PRELOADED, RankPool
 
 PRELOADED.append("tests.ascend.preloaded")
 

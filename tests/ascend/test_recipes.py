@@ -10,8 +10,8 @@ import torch
 from tests.ascend.w8a8 import STATIC, calibrate, quantised_checkpoint
 from tests.ascend.worker import VENDOR_KERNELS, engine_config, load_model, small_checkpoint
 from tests.support.families import ORIGINAL_ASR
-from vllm_ascend_vit.ranks import PRELOADED, RankPool
 from vllm_ascend_vit.settings import settings
+from vllm_ascend_vit.tools.ranks import PRELOADED, RankPool
 
 PRELOADED.append("tests.ascend.preloaded")
 

@@ -21,8 +21,8 @@ from vllm_ascend_vit import VisionTower, accelerate
 from vllm_ascend_vit.devices import DEVICES
 from vllm_ascend_vit.devices.npu import TILE_ELEMENTS
 from vllm_ascend_vit.ops import reference
-from vllm_ascend_vit.ranks import RankPool
 from vllm_ascend_vit.settings import Settings, settings
+from vllm_ascend_vit.tools.ranks import RankPool
 
 GRIDS = [[1, 6, 10], [3, 4, 2], [1, 2, 2]]
 VENDOR = "rotary_pack=npu_rotary_mul,add_layer_norm=npu_add_layer_norm,gelu=npu_gelu"

@@ -173,7 +173,9 @@ def _start_worker(config):
     """The process group that is already there, if any, becomes the tensor-parallel group."""
     from vllm import distributed
 
-    DEVICES["cpu"].install_vllm_ops(config)
+    from vllm_ascend_vit.hosts.vllm.stock_tower import install_ascend_ops
+
+    install_ascend_ops(config)
     _run_on_cpu_tensors()
     if version("triton-ascend") == "3.2.0":
         _complete_interpreter()

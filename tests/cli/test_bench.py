@@ -4,8 +4,8 @@ import torch
 from transformers import LlamaConfig
 
 from tests.support.towers import our_tower
-from vllm_ascend_vit.measuring.contenders import Contender, stock_transformers, vision_tower
-from vllm_ascend_vit.measuring.harness import race, take_turns
+from vllm_ascend_vit.tools.measuring.contenders import Contender, stock_transformers, vision_tower
+from vllm_ascend_vit.tools.measuring.harness import race, take_turns
 
 
 def test_every_installed_peer_runs_and_agrees(command, checkpoint):

@@ -13,11 +13,11 @@ import pytest
 import torch
 
 from vllm_ascend_vit import collectives
-from vllm_ascend_vit.checking import installation, machine, probes
-from vllm_ascend_vit.checking.privacy import anonymous
 from vllm_ascend_vit.devices import DEVICES
 from vllm_ascend_vit.devices.base import Candidate
-from vllm_ascend_vit.ranks import RankPool
+from vllm_ascend_vit.tools.checking import installation, machine, probes
+from vllm_ascend_vit.tools.checking.privacy import anonymous
+from vllm_ascend_vit.tools.ranks import RankPool
 
 SMALL = ("--model", Path(__file__).parents[1] / "reader" / "model")
 

@@ -9,14 +9,15 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from tests.support.files import read_media
 from tests.support.tables import READER
 from tests.support.towers import relative_error, stock_embeddings
 from tests.support.videos import moving_pictures, write_video
 from vllm_ascend_vit.encoding.batches import READ_AHEAD, read_ahead
 from vllm_ascend_vit.encoding.file import EmbeddingsFile, header_room
 from vllm_ascend_vit.encoding.job import encode_files
-from vllm_ascend_vit.media import load_processors, read_media
-from vllm_ascend_vit.ranks import RankPool
+from vllm_ascend_vit.hosts.transformers.processors import load_processors
+from vllm_ascend_vit.tools.ranks import RankPool
 from vllm_ascend_vit.tower.runner import Runner
 
 VERSION_1 = Path(__file__).with_name("embeddings-v1.safetensors")

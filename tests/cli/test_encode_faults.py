@@ -20,13 +20,14 @@ from safetensors.torch import load_file, save_file
 from torch.distributed import run as torchrun
 
 from tests.support.faults import FAULTS, STATED_SECONDS, assert_all_end, fail_in_mid_batch, wait_until
+from tests.support.files import read_media
 from tests.support.tables import READER
 from tests.support.towers import relative_error, stock_embeddings
 from tests.support.videos import moving_pictures
 from vllm_ascend_vit.encoding.file import replacing
 from vllm_ascend_vit.encoding.job import encode_files
-from vllm_ascend_vit.media import load_processors, read_media
-from vllm_ascend_vit.ranks import PRELOADED, Rank, RankPool
+from vllm_ascend_vit.hosts.transformers.processors import load_processors
+from vllm_ascend_vit.tools.ranks import PRELOADED, Rank, RankPool
 
 OPTIONS = ["--model", str(READER), "--out", "out.safetensors", "--device", "cpu", "--dtype", "float32"]
 START_SECONDS = 180

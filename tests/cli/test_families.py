@@ -14,9 +14,11 @@ from transformers import AutoProcessor, Qwen2VLVideoProcessor, WhisperFeatureExt
 from transformers.video_utils import VideoMetadata, load_video
 
 from tests.support.families import FAMILIES, ORIGINAL_ASR, family_checkpoint
+from tests.support.files import read_media
 from tests.support.videos import moving_pictures, write_video
-from vllm_ascend_vit import sound
-from vllm_ascend_vit.media import load_processors, read_media
+from vllm_ascend_vit.hosts.transformers.features import log_mel
+from vllm_ascend_vit.hosts.transformers.processors import load_processors
+from vllm_ascend_vit.media import sound
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +112,7 @@ def test_sound_is_read_at_16_khz_in_mono(tmp_path, name, rate, channels):
     wanted = WhisperFeatureExtractor(feature_size=128)(tone(3, 16000), sampling_rate=16000)["input_features"][
         0, :, :300
     ]
-    got = sound.load_sound(tmp_path / name, 128).numpy()
+    got = log_mel(sound.load_sound(tmp_path / name), 128).numpy()
     assert got.shape == wanted.shape
     assert np.abs(got.max(0) - wanted.max(0))[2:-2].max() < 0.02
     assert np.abs(got.argmax(0) - wanted.argmax(0)).max() <= 1
@@ -125,7 +127,7 @@ def test_bad_sound_is_named_with_the_cause(tmp_path, monkeypatch):
     causes = {"text.wav": "not sound", "click.wav": "shorter", "long.wav": "longer", "silent.mp4": "no sound"}
     for name, cause in causes.items():
         with pytest.raises(ValueError, match=f"{name}: .*{cause}"):
-            sound.load_sound(tmp_path / name, 128)
+            sound.load_sound(tmp_path / name)
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_omni_moe"])
@@ -168,7 +170,8 @@ def test_videos_are_read_without_torchvision(checkpoints, tmp_path):
     models = [checkpoints("qwen2_5_vl"), checkpoints("qwen3_5")]
     program = (
         "import pathlib, sys; sys.modules['torchvision'] = None;"
-        "from vllm_ascend_vit.media import load_processors, read_media;"
+        "from vllm_ascend_vit.hosts.transformers.processors import load_processors;"
+        "from tests.support.files import read_media;"
         "print([read_media(pathlib.Path(sys.argv[1]), load_processors(model))[1].tolist() for model in sys.argv[2:]])"
     )
     ran = subprocess.run([sys.executable, "-c", program, path, *models], capture_output=True, text=True)

@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from tests.cli import faults
 from tests.support.checkpoints import TEXT, random_checkpoint
-from vllm_ascend_vit.checking import verification
-from vllm_ascend_vit.checking.comparison import Layer
 from vllm_ascend_vit.hosts.transformers.stock_rotary import StockRotary
-from vllm_ascend_vit.ranks import RankPool
+from vllm_ascend_vit.tools.checking import verification
+from vllm_ascend_vit.tools.checking.comparison import Layer
+from vllm_ascend_vit.tools.ranks import RankPool
 
 TRAINED = Path(__file__).parents[1] / "reader" / "model"
 TOWER_LAYERS = ["block 0", "deepstack merger 0", "block 1", "deepstack merger 1", "block 2", "merger"]

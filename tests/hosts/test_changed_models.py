@@ -18,7 +18,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from tests.support.observers import Observer
 from vllm_ascend_vit import VisionTower, accelerate
-from vllm_ascend_vit.hosts.transformers.models import AUDIO, MODEL_TYPES, VISION
+from vllm_ascend_vit.hosts.transformers.config import load_class
+from vllm_ascend_vit.models import MODEL_TYPES
+from vllm_ascend_vit.models.family import AUDIO, VISION
 
 SEEING = {
     "depth": 3,
@@ -49,7 +51,7 @@ TOWERS = {
 @cache
 def _built(name):
     family, which, fields = TOWERS[name]
-    kind = MODEL_TYPES[family].load(MODEL_TYPES[family].towers[which])
+    kind = load_class(MODEL_TYPES[family], MODEL_TYPES[family].towers[which])
     torch.manual_seed(0)
     tower = kind._from_config(kind.config_class(**fields)).eval().requires_grad_(False)
     for weight in tower.parameters():

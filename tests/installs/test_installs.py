@@ -8,12 +8,13 @@ import subprocess
 import pytest
 import torch
 
-from tests.support.server import ROOT
+from tests.support.environments import ROOT
+from tests.support.files import read_media
 from tests.support.tables import READER, held_out
 from tests.support.towers import relative_error, stock_embeddings
 from tests.support.videos import moving_pictures, write_video
 from vllm_ascend_vit.encoding.file import EmbeddingsFile
-from vllm_ascend_vit.media import load_processors, read_media
+from vllm_ascend_vit.hosts.transformers.processors import load_processors
 
 UV = ROOT / ".tools/bin/uv"
 OLDEST_TORCH, NEWEST_TORCH = "2.10.0", "2.16.0"

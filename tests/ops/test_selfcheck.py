@@ -18,14 +18,15 @@ from vllm_ascend_vit.devices import DEVICES
 from vllm_ascend_vit.devices.base import Candidate, Lengths, MropeSpec, TowerSpec
 from vllm_ascend_vit.devices.cpu import Cpu
 from vllm_ascend_vit.devices.gpu import Cuda
+from vllm_ascend_vit.hosts.vllm.flash import loaded_flash
+from vllm_ascend_vit.models import BUILT_IN_SHAPES
 from vllm_ascend_vit.ops import reference, selfcheck
-from vllm_ascend_vit.ops.kernels import TowerKernels, attention_obstacle
 from vllm_ascend_vit.ops.selfcheck import select
-from vllm_ascend_vit.planning.models import BUILT_IN_SHAPES
+from vllm_ascend_vit.tower.kernels import TowerKernels, attention_obstacle
 
 CPU = torch.device("cpu")
 TOWER = TowerSpec(torch.bfloat16, 4, 72)
-SHAPE = replace(BUILT_IN_SHAPES["qwen3-vl-8b"], head_size=8)
+SHAPE = replace(BUILT_IN_SHAPES["qwen3-vl-8b"][0], head_size=8)
 MROPE = MropeSpec(torch.bfloat16, torch.bfloat16, 4, 2, 128, 128, (24, 20, 20), True, True, True)
 
 
@@ -238,6 +239,7 @@ def test_what_stops_the_self_check_on_one_rank_is_raised_on_all(groups, fault, c
 def test_an_error_while_listing_drops_only_those_candidates(monkeypatch):
     host = SimpleNamespace(flash_attn_varlen_func=None, get_flash_attn_version=lambda: 2)  # it takes no head size
     monkeypatch.setitem(sys.modules, "vllm.v1.attention.backends.fa_utils", host)
+    monkeypatch.setattr(Cuda, "host_flash", staticmethod(loaded_flash))
     offered = {one.name: type(one.missing) for one in Cuda().candidates("attention", TOWER)}
     assert offered == {"flash_attn_varlen_func": TypeError, "flash_attention_forward": type(None)}
 

@@ -12,14 +12,14 @@ import pytest
 import torch
 from transformers.vision_utils import get_vision_window_index
 
+from vllm_ascend_vit.models import BUILT_IN_SHAPES
 from vllm_ascend_vit.planning import heads
 from vllm_ascend_vit.planning.cost import CostModel
-from vllm_ascend_vit.planning.models import BUILT_IN_SHAPES
 from vllm_ascend_vit.planning.planner import patch_limit, plan_batch
 from vllm_ascend_vit.planning.profile import BUILT_IN_PROFILES
 from vllm_ascend_vit.planning.windows import as_windows
 
-LARGE = BUILT_IN_SHAPES["qwen3-vl-8b"]
+LARGE = BUILT_IN_SHAPES["qwen3-vl-8b"][0]
 FREE_LINKS = BUILT_IN_PROFILES["cpu"].model_copy(update={"link_bytes_per_second": {2: 1e30}, "collective_seconds": 0})
 
 
@@ -177,7 +177,7 @@ def test_bad_grids(grid, message):
 @pytest.mark.parametrize("seed", range(64))
 def test_no_window_is_cut_between_ranks(seed):
     grids, cost, budget, mode = random_case(seed)
-    cost = CostModel(BUILT_IN_SHAPES["qwen2.5-vl-7b"], cost.profile, cost.ranks, 2)
+    cost = CostModel(BUILT_IN_SHAPES["qwen2.5-vl-7b"][0], cost.profile, cost.ranks, 2)
     _, edges = get_vision_window_index(torch.tensor(grids), spatial_merge_size=2, window_size=112, patch_size=14)
     windows = []
     for one in plan_batch(grids, cost, budget, mode):

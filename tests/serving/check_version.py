@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.serving.recording import MROPE, PROMPTS, ROTARY_PACK, assert_same_logprobs, record
-from tests.support.server import PYTHONS, STOCK
+from tests.support.environments import PYTHONS
+from vllm_ascend_vit.tools.server import STOCK
 
 (VERSION,) = PYTHONS
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.serving.recording import record
 from tests.support.checkpoints import random_checkpoint
-from tests.support.server import STOCK
+from vllm_ascend_vit.tools.server import STOCK
 
 # With the plugin off, none of these may stop a server.
 BAD_SETTINGS = {

@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image
 
 from tests.support.checkpoints import make_processor
-from tests.support.server import PYTHONS, ROOT, serve
+from tests.support.environments import PYTHONS, ROOT
+from vllm_ascend_vit.tools.server import serve
 
 MROPE, ROTARY_PACK = "vllm_ascend_vit_cpu::mrope", "vllm_ascend_vit_cpu::rotary_pack"
 OP_COUNTER = "tests.serving.op_counter.OpCounter"

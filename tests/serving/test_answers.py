@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import tables
-from tests.support.server import PYTHONS, ROOT, serve
+from tests.support.environments import PYTHONS, ROOT
+from vllm_ascend_vit.tools.server import serve
 
 
 @pytest.mark.parametrize("version", PYTHONS)

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests.serving.recording import NEW_TOKENS, PROMPTS, assert_same_logprobs
-from tests.support.server import PYTHONS
+from tests.support.environments import PYTHONS
 
 pytestmark = [pytest.mark.parametrize("kind", ["dense", "moe"]), pytest.mark.parametrize("version", PYTHONS)]
 

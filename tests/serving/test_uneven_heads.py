@@ -4,7 +4,8 @@ import numpy as np
 
 from tests.serving.recording import NEW_TOKENS, PROMPTS, plans_in
 from tests.support.checkpoints import random_checkpoint
-from tests.support.server import PYTHONS, STOCK, serve
+from tests.support.environments import PYTHONS
+from vllm_ascend_vit.tools.server import STOCK, serve
 
 DIVISIBLE_BY_THREE = {"num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 384, "vocab_size": 384}
 

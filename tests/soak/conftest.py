@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from vllm_ascend_vit.ranks import RankPool
+from vllm_ascend_vit.tools.ranks import RankPool
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.serving.recording import MROPE, ROTARY_PACK, assert_same_logprobs, record
-from tests.support.server import STOCK
+from vllm_ascend_vit.tools.server import STOCK
 
 PROMPTS = ("one image", "video", "text")
 FIGURE = r"ours differs from vLLM's by [\d.e+-]+, and rounding explains [\d.e-]+"

@@ -20,7 +20,7 @@ from tests.support import tables
 from tests.support.groups import error_of
 from tests.support.towers import relative_error, stock_embeddings
 from vllm_ascend_vit.hosts.vllm import attention, tower_comparison
-from vllm_ascend_vit.planning.models import BUILT_IN_AUDIO_SHAPES
+from vllm_ascend_vit.models import BUILT_IN_SHAPES
 from vllm_ascend_vit.settings import settings
 
 BOTH_OURS = r"INFO vllm-ascend-vit \S+ is on: our tower \(2 rank.*, our mrope \(mrope=\w+\)"
@@ -80,7 +80,7 @@ def test_a_small_change_is_seen(on_two_ranks, checkpoint, dtype, factor):
 def test_an_accelerators_audio_lengths_are_offered_in_both_places():
     """vLLM 0.23 takes the device from them, and 0.30 asserts that they are on the host."""
     setup = SimpleNamespace(device=torch.device("meta"), dtype=torch.bfloat16)
-    tower = SimpleNamespace(runner=SimpleNamespace(shape=BUILT_IN_AUDIO_SHAPES["qwen3-asr-0.6b"]), setup=setup)
+    tower = SimpleNamespace(runner=SimpleNamespace(shape=BUILT_IN_SHAPES["qwen3-asr-0.6b"][0]), setup=setup)
     places = [[x.device.type for x in batch.inputs.values()] for batch in tower_comparison._batches(tower, False)]
     assert places == [["meta", "cpu", "cpu"], ["meta", "meta", "meta"]]
 

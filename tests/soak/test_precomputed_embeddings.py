@@ -7,7 +7,9 @@ import sys
 import pytest
 
 from tests.support import tables
-from tests.support.server import ROOT, STOCK, chat_request, serve
+from tests.support.environments import ROOT
+from vllm_ascend_vit.tools.chat import chat_request
+from vllm_ascend_vit.tools.server import STOCK, serve
 
 FLAGS = ["--enable-mm-embeds", "--dtype", "float32"]
 

@@ -7,7 +7,8 @@ import pytest
 from tests.serving.recording import plans_in
 from tests.soak.traffic import ARGS, SHARE_EVERY_FRAME, mixed_requests, send, wrong_answers
 from tests.support.checkpoints import random_checkpoint
-from tests.support.server import PYTHONS, STOCK, serve
+from tests.support.environments import PYTHONS
+from vllm_ascend_vit.tools.server import STOCK, serve
 
 REQUESTS = [request for request in mixed_requests(40) if request.kind != "disconnect"]
 # With pruning on, vLLM's own positions go wrong when a prefill resumes at certain places, so none is cut or cached.

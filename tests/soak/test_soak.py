@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.serving.recording import plans_in
 from tests.soak.traffic import ARGS, SHARE_EVERY_FRAME, mixed_requests, same, send, wrong_answers
-from tests.support.server import ROOT, STOCK, serve
+from tests.support.environments import ROOT
+from vllm_ascend_vit.tools.server import STOCK, serve
 
 REQUESTS, WARM_UP, AFTER_RELOAD = 1000, 300, 24
 STEP_TOKENS = 96

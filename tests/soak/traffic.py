@@ -9,7 +9,8 @@ import httpx
 import numpy as np
 from PIL import Image
 
-from tests.support.server import ServerError, chat_request
+from vllm_ascend_vit.tools.chat import chat_request
+from vllm_ascend_vit.tools.server import ServerError
 
 ARGS = ["--dtype", "float32", "--return-tokens-as-token-ids", "--kv-cache-memory-bytes", 2**25]
 # The planner would keep pictures this small whole.

@@ -2,7 +2,7 @@
 
 import torch.distributed as dist
 
-from vllm_ascend_vit.ranks import RankPool
+from vllm_ascend_vit.tools.ranks import RankPool
 
 WORLD = 8
 _groups = {}

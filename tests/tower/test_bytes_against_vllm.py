@@ -6,10 +6,10 @@ import torch
 from tests.support.observers import Observer
 from tests.support.towers import pixels_for
 from vllm_ascend_vit.hosts.transformers.checkpoint import load_tower
-from vllm_ascend_vit.measuring.contenders import stock_vllm, vision_tower
 from vllm_ascend_vit.planning.estimates import plan_estimate, weights_mode_estimate
-from vllm_ascend_vit.ranks import RankPool
 from vllm_ascend_vit.settings import Settings
+from vllm_ascend_vit.tools.measuring.contenders import stock_vllm, vision_tower
+from vllm_ascend_vit.tools.ranks import RankPool
 
 GRIDS = [(1, 16, 16)]
 

@@ -14,10 +14,11 @@ from tests.support.towers import relative_error
 from vllm_ascend_vit.devices import DEVICES
 from vllm_ascend_vit.devices.base import Candidate, Device
 from vllm_ascend_vit.hosts.transformers.adapter import Adapter
+from vllm_ascend_vit.models import describe
 from vllm_ascend_vit.ops import reference
-from vllm_ascend_vit.ops.kernels import TowerKernels
-from vllm_ascend_vit.tower.families import describe
 from vllm_ascend_vit.tower.forward import run_pass
+from vllm_ascend_vit.tower.kernels import TowerKernels
+from vllm_ascend_vit.tower.layers import Layers
 
 META = torch.device("meta")
 
@@ -70,7 +71,7 @@ def test_every_upload_is_from_pinned_memory(monkeypatch, tower_of, name, input_d
     values, uploads = torch.zeros(shape.input_size(grids), device=input_device), Uploads()
     monkeypatch.setitem(DEVICES, "meta", Device())
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: uploads.pin(x))
-    parts = describe(tower.to(META), setup)
+    parts = describe(tower.to(META), Layers(setup))
     result = torch.empty(plan.patches(0) // shape.merge_unit, sum(tap.size for tap in parts.taps), device=META)
     with uploads:
         run_pass(setup, parts, plan, values, grids, result)
@@ -86,5 +87,5 @@ def test_an_rms_norm_keeps_its_bias(tower_of):
         norm.register_forward_hook(lambda norm, _, normed: normed + norm.bias)
     inputs = tower_inputs(TOWERS["Qwen2.5-VL"], [(1, 10, 12)])
     adapter = Adapter(tower, None)
-    ours = adapter.runner(adapter.setup(), describe(tower, adapter.setup()), *inputs)
+    ours = adapter.runner(adapter.setup(), describe(tower, Layers(adapter.setup())), *inputs)
     assert relative_error(ours, tower(*inputs).pooler_output) < 1e-5

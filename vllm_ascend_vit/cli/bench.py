@@ -13,7 +13,7 @@ from vllm_ascend_vit.cli.options import Dtype, duration, number_columns, results
 from vllm_ascend_vit.settings import settings
 
 if TYPE_CHECKING:
-    from vllm_ascend_vit.measuring.harness import Result
+    from vllm_ascend_vit.tools.measuring.harness import Result
 
 
 def bench(
@@ -43,8 +43,8 @@ def bench(
     shape = shape.cut_to(min(depth or shape.depth, shape.depth))
 
     from vllm_ascend_vit.devices import find_device
-    from vllm_ascend_vit.measuring.contenders import installed
-    from vllm_ascend_vit.measuring.harness import race
+    from vllm_ascend_vit.tools.measuring.contenders import installed
+    from vllm_ascend_vit.tools.measuring.harness import race
 
     kind = find_device(device)
     with (

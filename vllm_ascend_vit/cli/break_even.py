@@ -9,7 +9,7 @@ from vllm_ascend_vit.cli.options import Dtype, number_columns, results
 from vllm_ascend_vit.settings import PREFIX
 
 if TYPE_CHECKING:
-    from vllm_ascend_vit.measuring.break_even import BreakEven
+    from vllm_ascend_vit.tools.measuring.break_even import BreakEven
 
 
 def break_even(hidden_size: int, ranks: int, rounds: int, device: str | None, dtype: Dtype, json: bool) -> None:
@@ -18,8 +18,8 @@ def break_even(hidden_size: int, ranks: int, rounds: int, device: str | None, dt
         raise ValueError("--break-even compares two ways to sum over the ranks: give --ranks 2 or more")
 
     from vllm_ascend_vit.devices import find_device
-    from vllm_ascend_vit.measuring.break_even import find_break_even
-    from vllm_ascend_vit.ranks import RankPool
+    from vllm_ascend_vit.tools.measuring.break_even import find_break_even
+    from vllm_ascend_vit.tools.ranks import RankPool
 
     kind = find_device(device)
     with options.progress.status("Timing both ways"), RankPool(ranks, kind.type) as pool:

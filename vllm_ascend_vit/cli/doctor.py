@@ -7,10 +7,10 @@ from typing import Annotated
 from rich.table import Table
 from typer import Option
 
-from vllm_ascend_vit.checking import installation
-from vllm_ascend_vit.checking.findings import Finding, Trial
 from vllm_ascend_vit.cli import options
 from vllm_ascend_vit.cli.options import Dtype, results
+from vllm_ascend_vit.tools.checking import installation
+from vllm_ascend_vit.tools.checking.findings import Finding, Trial
 
 
 def doctor(
@@ -46,7 +46,7 @@ def examine(ranks: int, model: str, device: str | None, dtype: Dtype, timeout: i
     configuration, libraries = installation.configuration(), installation.libraries()
     yield from (("installation", finding) for finding in (configuration, installation.plugin(), libraries))
     if libraries.status != "failed":
-        from vllm_ascend_vit.checking import machine
+        from vllm_ascend_vit.tools.checking import machine
 
         pool = machine.Ranks(ranks, device, timeout, default_settings=configuration.status == "failed")
         yield from machine.examine(pool, options.shape_of(model), dtype.torch)

@@ -14,7 +14,7 @@ from vllm_ascend_vit.encoding.inputs import find_inputs
 from vllm_ascend_vit.settings import settings
 
 if TYPE_CHECKING:
-    from vllm_ascend_vit.ranks import Rank
+    from vllm_ascend_vit.tools.ranks import Rank
 
 _SKIPPED_SHOWN = 3
 
@@ -30,7 +30,7 @@ def encode(
 ) -> None:
     """Write the embeddings of images and videos to a safetensors file, one tensor each. Also runs under torchrun."""
     from vllm_ascend_vit.encoding.file import header_room, replacing, require_replaceable
-    from vllm_ascend_vit.ranks import RankPool, Torchrun
+    from vllm_ascend_vit.tools.ranks import RankPool, Torchrun
 
     bar = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=options.progress, transient=True)
     task = bar.add_task("Encoding", total=None)

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Column
 from typer import Option
 
-from vllm_ascend_vit.planning.models import BUILT_IN_AUDIO_SHAPES, BUILT_IN_SHAPES, shape_from_config
+from vllm_ascend_vit.models import BUILT_IN_SHAPES, shape_from_config
 from vllm_ascend_vit.planning.plan import Grid
 from vllm_ascend_vit.planning.shape import AudioShape, TowerShape, VisionShape
 
@@ -36,7 +36,7 @@ class Dtype(str, Enum):
         return getattr(torch, self.value)
 
 
-_BUILT_IN = ", ".join(BUILT_IN_SHAPES | BUILT_IN_AUDIO_SHAPES)
+_BUILT_IN = ", ".join(BUILT_IN_SHAPES)
 
 ShapeOption = Annotated[str, Option("--model", help=f"A folder, a hub name, or one of {_BUILT_IN}.")]
 ImagesOption = Annotated[
@@ -56,8 +56,7 @@ JsonOption = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 def shape_of(model: str, audio: bool = False) -> TowerShape:
     """The model's audio encoder if that is asked for or is all it has, and otherwise its vision tower."""
-    name = model.lower()
-    shapes: list[TowerShape] = [known[name] for known in (BUILT_IN_SHAPES, BUILT_IN_AUDIO_SHAPES) if name in known]
+    shapes = list(BUILT_IN_SHAPES.get(model.lower(), ()))
     if not shapes:
         from vllm_ascend_vit.hosts.transformers.config import load_config
 
@@ -69,7 +68,7 @@ def shape_of(model: str, audio: bool = False) -> TowerShape:
 
 def hidden_size_of(model: str) -> int:
     """Of the language model, which is as wide as a tower's tokens."""
-    if model.lower() in BUILT_IN_SHAPES | BUILT_IN_AUDIO_SHAPES:
+    if model.lower() in BUILT_IN_SHAPES:
         return shape_of(model).out_size
     from vllm_ascend_vit.hosts.transformers.config import hidden_size
 

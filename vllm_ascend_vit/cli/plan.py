@@ -56,8 +56,8 @@ def plan(
 
 def _calibrate(path: Path, shape: TowerShape, ranks: int, device: str | None, dtype: Dtype) -> DeviceProfile:
     from vllm_ascend_vit.encoding.file import replacing, writing
-    from vllm_ascend_vit.measuring.calibrate import calibrate
-    from vllm_ascend_vit.ranks import RankPool
+    from vllm_ascend_vit.tools.measuring.calibrate import calibrate
+    from vllm_ascend_vit.tools.ranks import RankPool
 
     if ranks < 2:
         raise ValueError("--calibrate measures the links too, so it needs at least 2 ranks")

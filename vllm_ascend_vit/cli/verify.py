@@ -12,7 +12,7 @@ from vllm_ascend_vit.cli.options import Dtype, number_columns, results
 from vllm_ascend_vit.settings import settings
 
 if TYPE_CHECKING:
-    from vllm_ascend_vit.checking.comparison import Comparison
+    from vllm_ascend_vit.tools.checking.comparison import Comparison
 
 
 def verify(
@@ -24,8 +24,8 @@ def verify(
     json: options.JsonOption = False,
 ) -> None:
     """Compare our towers and mrope with transformers in float32, on your weights, files and device."""
-    from vllm_ascend_vit.checking import verification
     from vllm_ascend_vit.devices import find_device
+    from vllm_ascend_vit.tools.checking import verification
 
     settings()
     kind = find_device(device)

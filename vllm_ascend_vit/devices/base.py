@@ -160,9 +160,6 @@ class Device:
     def mrope_candidates(self, spec: MropeSpec) -> list[Candidate]:
         return []
 
-    def install_vllm_ops(self, vllm_config: Any) -> None:
-        """Outside a server, put in the layers and patches that the vendor's vLLM worker does as it starts."""
-
     def emulates(self, dtype: torch.dtype) -> bool:
         """Whether matmuls in this dtype are slower than in float32, for want of the instructions."""
         return False

@@ -1,9 +1,7 @@
 """NVIDIA and Intel GPUs: our Triton kernels, and the variable-length attention of torch or of vLLM."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -27,25 +25,18 @@ def _torch_flash(
     )[0]
 
 
-def _host_flash(host: ModuleType, head_size: int) -> Callable[..., Tensor]:
-    version = host.get_flash_attn_version(head_size=head_size)
-
-    def run(
-        query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, max_query: int, max_key: int, scale: float
-    ) -> Tensor:
-        return host.flash_attn_varlen_func(
-            query,
-            key,
-            value,
-            cu_seqlens_q=offsets[0],
-            cu_seqlens_k=offsets[1],
-            max_seqlen_q=max_query,
-            max_seqlen_k=max_key,
-            softmax_scale=scale,
-            **({} if version is None else {"fa_version": version}),
-        )
-
-    return run
+def _varlen_flash(
+    function: Callable[..., Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offsets: Tensor,
+    max_query: int,
+    max_key: int,
+    scale: float,
+) -> Tensor:
+    lengths = {"max_seqlen_q": max_query, "max_seqlen_k": max_key}
+    return function(query, key, value, cu_seqlens_q=offsets[0], cu_seqlens_k=offsets[1], softmax_scale=scale, **lengths)
 
 
 def _attention(
@@ -61,17 +52,16 @@ def _attention(
         start = end
 
 
-def _host_candidates(head_size: int) -> list[Candidate]:
-    """vLLM's FlashAttention, if vLLM is the host and has loaded one."""
-    host = sys.modules.get("vllm.v1.attention.backends.fa_utils")
-    if host is None or not hasattr(host, HOST_FLASH):
-        return []
-    return [Candidate(HOST_FLASH, partial(_attention, _host_flash(host, head_size)))]
-
-
 class Gpu(Device):
+    host_flash: Callable[[int], Callable[..., Tensor] | None] = staticmethod(lambda head_size: None)
+    """A host sets this, to offer its own `flash_attn_varlen_func`."""
+
     def flash_candidates(self, head_size: int) -> list[Candidate]:
-        return listed(HOST_FLASH, partial(_host_candidates, head_size))
+        def offered() -> list[Candidate]:
+            function = self.host_flash(head_size)
+            return [Candidate(HOST_FLASH, partial(_attention, partial(_varlen_flash, function)))] if function else []
+
+        return listed(HOST_FLASH, offered)
 
     def tower_candidates(self, op: str, spec: TowerSpec) -> list[Candidate]:
         if op != "attention":

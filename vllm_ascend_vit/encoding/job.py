@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_vit import __version__
-from vllm_ascend_vit.decoding import naming
 from vllm_ascend_vit.encoding.batches import batched, read_ahead
 from vllm_ascend_vit.encoding.file import Writer, writing
 from vllm_ascend_vit.hosts.transformers import VisionTower
 from vllm_ascend_vit.hosts.transformers.checkpoint import load_tower
-from vllm_ascend_vit.hosts.transformers.processors import Processors
-from vllm_ascend_vit.media import Media, check_media, load_media, load_processors
-from vllm_ascend_vit.ranks import Rank
+from vllm_ascend_vit.hosts.transformers.processors import load_processors
+from vllm_ascend_vit.media.decoding import naming
+from vllm_ascend_vit.media.files import Media, check_media, load_media
+from vllm_ascend_vit.media.patches import Processors
 from vllm_ascend_vit.settings import settings
+from vllm_ascend_vit.tools.ranks import Rank
 from vllm_ascend_vit.tower.agreement import require_agreement
 
 

@@ -10,15 +10,13 @@ from vllm_ascend_vit.planning.plan import Frame, Grid
 
 TANH_GELU = "gelu_pytorch_tanh"
 
-Family = Literal["qwen3_vl", "qwen2_5_vl", "qwen3_audio"]
-"""Towers with the same layers. Qwen3.5's tower, and Qwen3-Omni's for pictures, are Qwen3-VL's."""
-
 ShapeT = TypeVar("ShapeT", bound="TowerShape")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TowerShape(ABC):
-    family: Family
+    family: str
+    """The model type that first had these layers."""
     depth: int
     heads: int
     head_size: int
@@ -115,7 +113,6 @@ class TowerShape(ABC):
 class VisionShape(TowerShape):
     """A grid is the frames, height and width of one image or video, in patches."""
 
-    family: Family = "qwen3_vl"
     activation: str = TANH_GELU
     merge_size: int = 2
     patch_size: int = 16
@@ -162,7 +159,6 @@ class AudioShape(TowerShape):
     Convolutions turn each chunk of steps into patches, and a frame is a fixed run of chunks.
     """
 
-    family: Family = "qwen3_audio"
     activation: str = "gelu"
     mel_bins: int = 128
     channels: int = 480

@@ -13,10 +13,10 @@ from torch.distributed import ProcessGroup
 
 from vllm_ascend_vit.collectives import rank_and_size, start_exchange
 from vllm_ascend_vit.devices.base import Candidate, Lengths, upload
-from vllm_ascend_vit.ops.kernels import TowerKernels
 from vllm_ascend_vit.planning import heads
 from vllm_ascend_vit.planning.plan import Frame, Pass, cut, padding_is_last
 from vllm_ascend_vit.planning.shape import TowerShape
+from vllm_ascend_vit.tower.kernels import TowerKernels
 
 
 class _Call(NamedTuple):

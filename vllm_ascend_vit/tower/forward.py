@@ -10,11 +10,11 @@ from torch.distributed import ProcessGroup
 
 from vllm_ascend_vit.collectives import gather_and_unpad, rank_and_size
 from vllm_ascend_vit.devices import device_for
-from vllm_ascend_vit.ops.kernels import TowerKernels
 from vllm_ascend_vit.planning.cost import CostModel
 from vllm_ascend_vit.planning.plan import Grid, Pass
 from vllm_ascend_vit.planning.windows import as_windows
 from vllm_ascend_vit.tower.attention import PassAttention
+from vllm_ascend_vit.tower.kernels import TowerKernels
 from vllm_ascend_vit.tower.parts import Parts
 from vllm_ascend_vit.tower.rows import token_rows
 from vllm_ascend_vit.tower.tiles import Tile, make_tiles

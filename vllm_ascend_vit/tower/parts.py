@@ -1,21 +1,22 @@
 """The host's layers, as the forward pass sees them."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
-
-from torch import Tensor
+from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_ascend_vit.planning.plan import Grid, Span
 
-Layer = Callable[[Tensor], Tensor]
+if TYPE_CHECKING:
+    from torch import Tensor
 
-Embed = Callable[[Tensor, Sequence[Grid], Sequence[Span]], tuple[Tensor, Tensor]]
+Layer = Callable[["Tensor"], "Tensor"]
+
+Embed = Callable[["Tensor", Sequence[Grid], Sequence[Span]], tuple["Tensor", "Tensor"]]
 """From the whole input, on any device, and its grids to some spans' patches and their `cos_sin`."""
 
 
 class Norm(NamedTuple):
     alone: Layer
-    of_sum: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+    of_sum: "Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]"
     """The norm of a residual plus a delta, and that sum."""
 
 

@@ -14,15 +14,15 @@ from torch.distributed import ProcessGroup
 
 from vllm_ascend_vit.collectives import all_to_all_3d, rank_and_size
 from vllm_ascend_vit.devices import device_for
-from vllm_ascend_vit.ops.kernels import TowerKernels
 from vllm_ascend_vit.planning.cost import CostModel
 from vllm_ascend_vit.planning.plan import Grid, Plan, rank_share
 from vllm_ascend_vit.planning.planner import patch_limit, plan_batch
 from vllm_ascend_vit.planning.profile import load_profile
 from vllm_ascend_vit.planning.shape import TowerShape
-from vllm_ascend_vit.settings import Settings, settings
+from vllm_ascend_vit.settings import Settings
 from vllm_ascend_vit.tower.agreement import checksum, require_agreement
 from vllm_ascend_vit.tower.forward import Setup, run_pass
+from vllm_ascend_vit.tower.kernels import TowerKernels
 from vllm_ascend_vit.tower.memory import peak_bytes
 from vllm_ascend_vit.tower.parts import Parts
 
@@ -42,10 +42,14 @@ class Runner:
     """
 
     def __init__(
-        self, shape: TowerShape, group: ProcessGroup | None, host_group: ProcessGroup | None = None, name: str = ""
+        self,
+        shape: TowerShape,
+        settings: Settings,
+        group: ProcessGroup | None,
+        host_group: ProcessGroup | None = None,
+        name: str = "",
     ) -> None:
-        self.shape = shape
-        self.settings: Settings = settings()
+        self.shape, self.settings = shape, settings
         self.rank, self.ranks = rank_and_size(group)
         self._group, self._host_group = (group, host_group or group) if self.ranks > 1 else (None, None)
         self._setups: dict[tuple[torch.device, torch.dtype], Setup] = {}
@@ -60,11 +64,11 @@ class Runner:
     def __deepcopy__(self, _: Any) -> "Runner":
         """On the same ranks. One of them may make a copy alone, to save it, so a copy takes no new number."""
         host_group = None if self._host_group is self._group else self._host_group
-        return Runner(self.shape, self._group, host_group, f"{self._name}, copy {next(self._copies)}")
+        return Runner(self.shape, self.settings, self._group, host_group, f"{self._name}, copy {next(self._copies)}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A group does not outlive its processes, so what is saved runs on one rank."""
-        return Runner, (self.shape, None)
+        return Runner, (self.shape, self.settings, None)
 
     def agree(self, facts: dict[str, Any], device: torch.device, vote: bool = False) -> bool:
         """`require_agreement`, for this tower."""

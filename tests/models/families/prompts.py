@@ -5,12 +5,12 @@ import torch
 from transformers import AutoModelForMultimodalLM, AutoProcessor
 
 from tests.serving.recording import NEW_TOKENS, PROMPTS
-from tests.support.server import SAMPLING_RATE
+from vllm_ascend_vit.media.sound import SAMPLE_RATE
 
 
 def _sound(seed, seconds):
     """Noise whose loudness and pitch change ten times a second, so that no two rows of the encoder are alike."""
-    random, samples = np.random.default_rng(seed), round(seconds * SAMPLING_RATE)
+    random, samples = np.random.default_rng(seed), round(seconds * SAMPLE_RATE)
     loudness, pitch = random.uniform(size=(2, samples // 1600 + 1)).repeat(1600, axis=1)[:, :samples]
     wave = loudness * np.sin(pitch.cumsum()) + 0.05 * random.standard_normal(samples)
     return (2**14 * wave).astype(np.int16)

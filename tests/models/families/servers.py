@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tests.models.families.prompts import prompts_for
 from tests.serving.recording import record_prompts
 from tests.support.families import ORIGINAL_ASR, family_checkpoint, family_tokenizer
-from tests.support.server import STOCK
+from vllm_ascend_vit.tools.server import STOCK
 
 VOCABULARY = len(family_tokenizer())
 # Two ranks can't split three heads. Stock vLLM would refuse to start that vision tower.

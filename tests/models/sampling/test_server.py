@@ -11,7 +11,9 @@ import torch
 
 from tests.models.sampling.oracle import logits_of, predict
 from tests.support.checkpoints import make_tokenizer
-from tests.support.server import MODEL_NAME, PYTHONS, serve
+from tests.support.environments import PYTHONS
+from vllm_ascend_vit.tools.chat import MODEL_NAME
+from vllm_ascend_vit.tools.server import serve
 
 TOKENIZER = make_tokenizer()
 EOS, LETTERS = TOKENIZER.eos_token_id, TOKENIZER.encode("abcdefghijklm")

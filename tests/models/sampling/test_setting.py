@@ -13,9 +13,9 @@ import vllm
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from tests.support.server import cpu_environment
 from vllm_ascend_vit.hosts.vllm import probes, register, sampling
 from vllm_ascend_vit.hosts.vllm.sampling.obstacles import config_obstacle
+from vllm_ascend_vit.tools.server import cpu_environment
 
 REFUSAL = "VLLM_ASCEND_VIT_PORTABLE_SAMPLING cannot be used: "
 

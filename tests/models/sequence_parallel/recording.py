@@ -6,7 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from tests.support.server import MODEL_NAME, PYTHONS, ROOT, STOCK, serve
+from tests.support.environments import PYTHONS, ROOT
+from vllm_ascend_vit.tools.chat import MODEL_NAME
+from vllm_ascend_vit.tools.server import STOCK, serve
 
 THRESHOLD, CHUNK, NEW_TOKENS = 13, 48, 3
 

@@ -6,9 +6,9 @@ import torch
 from vllm_ascend_vit.cli.break_even import advice, as_table, break_even
 from vllm_ascend_vit.cli.options import Dtype
 from vllm_ascend_vit.collectives import pad_and_shard
-from vllm_ascend_vit.measuring.break_even import TOKEN_COUNTS, BreakEven, Comparison, sharded_step, stock_step
-from vllm_ascend_vit.measuring.harness import Timing
-from vllm_ascend_vit.ranks import RankPool
+from vllm_ascend_vit.tools.measuring.break_even import TOKEN_COUNTS, BreakEven, Comparison, sharded_step, stock_step
+from vllm_ascend_vit.tools.measuring.harness import Timing
+from vllm_ascend_vit.tools.ranks import RankPool
 
 
 def found_with(*sharded_seconds):

@@ -11,8 +11,8 @@ from vllm.forward_context import set_forward_context
 
 from tests.soak.engine import loaded
 from tests.support.checkpoints import random_checkpoint
-from vllm_ascend_vit.ranks import RankPool
 from vllm_ascend_vit.settings import settings
+from vllm_ascend_vit.tools.ranks import RankPool
 
 SETTING = "VLLM_ASCEND_VIT_SP_MIN_TOKENS"
 

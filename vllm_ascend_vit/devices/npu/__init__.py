@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 
@@ -71,13 +70,3 @@ class Npu(Device):
             return []
         ours = listed("triton", lambda: triton_candidates(op, self.launcher())) if op in TRITON_OPS else []
         return listed("torch_npu", vendor) + ours
-
-    def install_vllm_ops(self, vllm_config: Any) -> None:
-        utils = import_module("vllm_ascend.utils")
-        utils.adapt_patch(is_global_patch=True)
-        utils.adapt_patch()
-        utils.register_ascend_customop(vllm_config)
-        ascend_config = import_module("vllm_ascend.ascend_config").init_ascend_config(vllm_config)
-        if hasattr(utils, "set_weight_prefetch_method"):  # in 0.23, whose RMSNorm and gated MLP ask for it
-            utils.set_weight_prefetch_method(ascend_config.weight_prefetch_config)
-        import_module("vllm_ascend.ops.triton.triton_utils").init_device_properties_triton()

@@ -15,9 +15,9 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from vllm_ascend_vit.devices import DEVICES
 from vllm_ascend_vit.hosts.transformers.adapter import Adapter
 from vllm_ascend_vit.hosts.transformers.blueprint import Blueprint
-from vllm_ascend_vit.hosts.transformers.models import ASR_ENCODER, AUDIO, MODEL_TYPES
+from vllm_ascend_vit.models import MODEL_TYPES, shape_from_config
+from vllm_ascend_vit.models.family import AUDIO
 from vllm_ascend_vit.ops.selfcheck import TOLERANCES
-from vllm_ascend_vit.planning.models import shape_from_config
 from vllm_ascend_vit.tower.rows import window_order_of_tokens
 from vllm_ascend_vit.tower.spectrogram import unpadded_grids
 
@@ -158,6 +158,7 @@ class _PaddedAudio(_Forward):
         return BaseModelOutputWithPooling(last_hidden_state=patches)
 
 
-_FORWARDS: dict[str, Any] = {ASR_ENCODER: _PaddedAudio} | {
+_FORWARDS: dict[str, Any] = {kind.padded_encoder: _PaddedAudio for kind in MODEL_TYPES.values() if kind.padded_encoder}
+_FORWARDS |= {
     name: _Audio if which == AUDIO else _Vision for kind in MODEL_TYPES.values() for which, name in kind.towers.items()
 }

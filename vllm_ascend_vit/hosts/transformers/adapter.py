@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from vllm_ascend_vit.planning.models import shape_from_config
-from vllm_ascend_vit.tower.families import describe, float_weight
+from vllm_ascend_vit.models import describe, kind_of, shape_from_config
+from vllm_ascend_vit.settings import settings
 from vllm_ascend_vit.tower.forward import Setup
+from vllm_ascend_vit.tower.layers import Layers
 from vllm_ascend_vit.tower.parts import Tap
 from vllm_ascend_vit.tower.runner import Grids, Runner
 
@@ -19,13 +20,17 @@ class Adapter:
 
     def __init__(self, tower: Any, group: ProcessGroup | None) -> None:
         self.tower = tower
-        self.runner = Runner(shape_from_config(tower.config), group)
+        self.runner = Runner(shape_from_config(tower.config), settings(), group)
         self.result_dtype: torch.dtype | None = None
         """If it is not that of the weights."""
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.runner.settings = settings()  # not those of the machine that saved it
+
     def weight(self) -> Tensor:
         """One that tells the tower's device and dtype."""
-        return float_weight(self.tower, self.runner.shape.family)
+        return self.tower.get_parameter(kind_of(self.runner.shape).float_weight)
 
     def setup(self) -> Setup:
         weight = self.weight()
@@ -44,5 +49,5 @@ class Adapter:
                 name = self.runner.shape.input_name
                 self.runner.agree({f"the dtype of {name}": values.dtype}, setup.device)  # or the others would wait
                 raise ValueError(f"{name} must be the processor's normalised floats; got {values.dtype}")
-            parts = describe(self.tower, setup)
+            parts = describe(self.tower, Layers(setup))
             return self.runner(setup, parts._replace(taps=[*parts.taps, *more_taps]), values, grids, self.result_dtype)

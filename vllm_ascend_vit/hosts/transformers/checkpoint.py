@@ -15,8 +15,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME, cached_file
 
-from vllm_ascend_vit.hosts.transformers.config import Model, load_config, stored_fields
-from vllm_ascend_vit.hosts.transformers.models import AUDIO, VISION
+from vllm_ascend_vit.hosts.transformers.config import Model, load_class, load_config, stored_fields
+from vllm_ascend_vit.models.family import AUDIO, VISION
 from vllm_ascend_vit.validation import one_line
 
 # As in transformers.
@@ -31,7 +31,7 @@ def load_tower(model: Model, dtype: torch.dtype, device: torch.device, which: st
     """transformers' tower. Files that hold none of its weights are neither opened nor downloaded."""
     config = load_config(model)
     tower_config = config.tower(which, model)
-    tower = empty_tower(config.kind.load(config.kind.towers[which]), tower_config, device)
+    tower = empty_tower(load_class(config.kind, config.kind.towers[which]), tower_config, device)
     wanted, weights = tower.state_dict(), {}
     files = {file for key, file in weight_map(model).items() if _name_in(which, key)}
     for file in sorted(files):

@@ -1,16 +1,16 @@
 """A checkpoint's configuration, from a folder or the hub."""
 
+from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from transformers import AutoConfig, PreTrainedConfig
 
-from vllm_ascend_vit.hosts.transformers.models import AUDIO, MODEL_TYPES, VISION, ModelType
+from vllm_ascend_vit.models import MODEL_TYPES
+from vllm_ascend_vit.models.family import SECTIONS, VISION, ModelType
 
 Model = str | PathLike[str]
-
-_SECTIONS = {VISION: "vision_config", AUDIO: "audio_config"}
 
 
 class Config(NamedTuple):
@@ -22,6 +22,10 @@ class Config(NamedTuple):
         if name not in self.towers:
             raise ValueError(f"{model} has no {'vision tower' if name == VISION else 'audio encoder'}")
         return self.towers[name]
+
+
+def load_class(kind: ModelType, name: str) -> Any:
+    return getattr(import_module(f"transformers.models.{kind.module}.modeling_{kind.module}"), name)
 
 
 def stored_fields(model: Model) -> dict[str, Any]:
@@ -52,18 +56,16 @@ def load_config(model: Model) -> Config:
     if model_type not in MODEL_TYPES:
         raise ValueError(f"{model} is a {model_type} model; supported are {', '.join(MODEL_TYPES)}")
     kind = MODEL_TYPES[model_type]
-    if AUDIO in kind.towers:
-        config = _thinker_config(kind, fields.get("thinker_config", fields))
+    if kind.thinker_config:
+        config = load_class(kind, kind.thinker_config)(**_sections(fields.get("thinker_config", fields)))
     else:
         config = AutoConfig.from_pretrained(model, trust_remote_code=False)
-    return Config(kind, {name: getattr(config, _SECTIONS[name]) for name in kind.towers}, config.text_config)
+    return Config(kind, {name: getattr(config, SECTIONS[name]) for name in kind.towers}, config.text_config)
 
 
-def _thinker_config(kind: ModelType, fields: dict[str, Any]) -> Any:
-    """Omni's class reads Qwen3-ASR too, whose own would take defaults for the fields of an original checkpoint."""
-    sections = {
+def _sections(fields: dict[str, Any]) -> dict[str, Any]:
+    return {
         section: {name: value for name, value in fields[section].items() if name != "model_type"}
-        for section in (*_SECTIONS.values(), "text_config")
+        for section in (*SECTIONS.values(), "text_config")
         if section in fields
     }
-    return kind.load("Qwen3OmniMoeThinkerConfig")(**sections)

@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 from transformers import WhisperFeatureExtractor
 
-SAMPLE_RATE = 16_000
+from vllm_ascend_vit.media.sound import SAMPLE_RATE
 
 
 def log_mel(samples: np.ndarray, mel_bins: int) -> Tensor:

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from vllm_ascend_vit.devices.base import Device
 
 
-def pack(visual: Any, device: Device, dtype: torch.dtype) -> None:
+def pack(visual: Any, activated_linear: str, device: Device, dtype: torch.dtype) -> None:
     for block in visual.blocks:
-        first = "gate_proj" if hasattr(block.mlp, "gate_proj") else "linear_fc1"
-        _fuse(block.mlp, first, "act_fn", visual.config.hidden_act, device)
+        _fuse(block.mlp, activated_linear, "act_fn", visual.config.hidden_act, device)
     for merger in (visual.merger, *getattr(visual, "deepstack_merger_list", ())):
         if hasattr(merger, "mlp"):
             _fuse(merger.mlp, "0", "1", "gelu", device)

@@ -7,17 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_ascend_vit.planning.models import shape_from_config
+from vllm_ascend_vit.models import kind_of, shape_from_config
 from vllm_ascend_vit.planning.plan import Grid
 from vllm_ascend_vit.planning.shape import AudioShape
-from vllm_ascend_vit.tower.families import float_weight
 from vllm_ascend_vit.tower.rows import window_order_of_tokens
 
 
 def stock_embeddings(tower: Any, values: Tensor, grids: Sequence[Grid]) -> Tensor:
     """In our layout."""
     shape = shape_from_config(tower.config)
-    weight = float_weight(tower, shape.family)
+    weight = tower.get_parameter(kind_of(shape).float_weight)
     values, sizes = values.to(weight.device, weight.dtype), torch.tensor(grids, device=weight.device)
     if not isinstance(shape, AudioShape):
         output = tower(values, grid_thw=sizes)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_ascend_vit.hosts.transformers.checkpoint import open_weights, weight_map
-from vllm_ascend_vit.hosts.transformers.config import Model, load_config
+from vllm_ascend_vit.hosts.transformers.config import Model, load_class, load_config
 
 # Not those of Omni's talker, or of a draft head.
 _QUERY_NORM = re.compile(r"(?:thinker\.|model\.|language_model\.)+layers\.(\d+)\.self_attn\.q_norm\.weight$")
@@ -23,7 +23,7 @@ class StockRotary:
         config, rope = self.config, self.config.rope_parameters
         self.head_size: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self.norm_weights: NormWeights = _norm_weights(model) if self.kind.qk_norm else {0: (None, None)}
-        self._rotary = self.kind.load(self.kind.rotary)(config)
+        self._rotary = load_class(self.kind, self.kind.rotary)(config)
         self.sections: list[int] = list(rope.get("mrope_section") or self._rotary.mrope_section)
         self.interleaved: bool = rope.get("mrope_interleaved", self.kind.interleaved)
 
@@ -46,7 +46,7 @@ class StockRotary:
     def _normed(self, heads: Tensor, weight: Tensor | None) -> Tensor:
         if self.kind.qk_norm is None:
             return heads
-        norm = self.kind.load(self.kind.qk_norm)(self.head_size, self.config.rms_norm_eps)
+        norm = load_class(self.kind, self.kind.qk_norm)(self.head_size, self.config.rms_norm_eps)
         norm.load_state_dict({"weight": weight})
         return norm.to(heads.dtype)(heads)
 

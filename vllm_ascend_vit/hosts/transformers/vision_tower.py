@@ -11,6 +11,7 @@ from vllm_ascend_vit.hosts.transformers.adapter import Adapter
 from vllm_ascend_vit.hosts.transformers.checkpoint import load_tower
 from vllm_ascend_vit.hosts.transformers.config import Model
 from vllm_ascend_vit.hosts.transformers.packing import pack
+from vllm_ascend_vit.models import kind_of
 from vllm_ascend_vit.ops.selfcheck import require_supported_dtype
 from vllm_ascend_vit.tower.runner import Grids
 
@@ -29,7 +30,7 @@ class VisionTower:
         if self.adapter.runner.agree({"dtype": self.dtype}, self.device, vote=kind.emulates(self.dtype)):
             visual.float()
             self.adapter.result_dtype = self.dtype
-        pack(visual, kind, self.adapter.setup().dtype)
+        pack(visual, kind_of(self.shape).activated_linear, kind, self.adapter.setup().dtype)
 
     @classmethod
     def from_pretrained(

@@ -10,7 +10,10 @@ from torch import Tensor, nn
 from vllm_ascend_vit.devices.base import MropeSpec
 from vllm_ascend_vit.hosts.vllm import probes
 from vllm_ascend_vit.hosts.vllm.obstacles import device_obstacle
+from vllm_ascend_vit.models import FAMILIES
 from vllm_ascend_vit.ops.mrope import mrope
+
+_CLASSES = {name for family in FAMILIES for name in family.attention_classes}
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class _Variant:
 
 
 def attention_layers(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if probes.is_one_of(module, probes.ATTENTION_CLASSES)]
+    return [module for module in model.modules() if any(base.__name__ in _CLASSES for base in type(module).__mro__)]
 
 
 def forward_arguments(layer: Any) -> tuple[str, ...]:
@@ -48,7 +51,7 @@ def forward_arguments(layer: Any) -> tuple[str, ...]:
 def mrope_obstacle(layers: list[Any]) -> str | None:
     """Why vLLM must keep its own rotary, or None."""
     for layer in layers:
-        if type(layer).__name__ not in probes.ATTENTION_CLASSES:
+        if type(layer).__name__ not in _CLASSES:
             return f"{type(layer).__name__} has a forward pass of its own"
         if forward_arguments(layer) not in _FORWARDS:
             return f"the forward pass of {type(layer).__name__} takes ({', '.join(forward_arguments(layer))})"

@@ -5,8 +5,8 @@ from vllm.config import VllmConfig
 
 from vllm_ascend_vit.devices import DEVICES
 from vllm_ascend_vit.hosts.vllm import probes
-from vllm_ascend_vit.ops.kernels import attention_obstacle
-from vllm_ascend_vit.planning.models import shape_from_config
+from vllm_ascend_vit.models import shape_from_config
+from vllm_ascend_vit.tower.kernels import attention_obstacle
 
 PER_RANK_FORMATS = ("sharded_state", "runai_streamer_sharded", "tensorizer")
 
@@ -18,8 +18,9 @@ def device_obstacle(device: torch.device) -> str | None:
 def tower_obstacle(vllm_config: VllmConfig) -> str | None:
     """The reason, or None."""
     probes.require_tower_names()
-    device, config = torch.get_default_device(), probes.thinker_config(vllm_config)
-    shape = shape_from_config(getattr(config, "vision_config", None) or config.audio_config)
+    if not (configs := probes.tower_configs(vllm_config)):
+        return f"we know no tower of a {vllm_config.model_config.hf_config.model_type} model"
+    device, shape = torch.get_default_device(), shape_from_config(next(iter(configs.values())))
     return (
         _feature_obstacle(vllm_config)
         or device_obstacle(device)

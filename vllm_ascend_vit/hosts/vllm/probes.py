@@ -9,6 +9,9 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from vllm_ascend_vit.models import kind_of_config
+from vllm_ascend_vit.models.family import SECTIONS
+
 TESTED_RELEASES = ((0, 23), (0, 36))
 
 _TOWER_NEEDS = {
@@ -23,9 +26,6 @@ _HOMES = _TOWER_NEEDS | {
     "RotaryEmbedding": "vllm.model_executor.layers.rotary_embedding",
 }
 
-AUDIO_ENCODER_CLASS = "Qwen3OmniMoeAudioEncoder"
-# Later releases have no Qwen2Attention, and give Qwen2.5-VL Qwen3's without the norms.
-ATTENTION_CLASSES = ("Qwen2Attention", "Qwen3Attention", "Qwen3MoeAttention", "Qwen3NextAttention")
 # Qwen3-Omni's module builds its towers' layers from these, and never asks for `data` mode.
 OMNI_MODULE = "vllm.model_executor.models.qwen3_omni_moe_thinker"
 OMNI_SPLIT_LAYERS = ("ColumnParallelLinear", "QKVParallelLinear", "RowParallelLinear")
@@ -56,14 +56,11 @@ def untested(version: str) -> str | None:
     return f"vLLM {version} is untested ({tested} are tested); each part is compared with vLLM's own before it is used"
 
 
-def is_one_of(module: Any, class_names: tuple[str, ...]) -> bool:
-    return any(base.__name__ in class_names for base in type(module).__mro__)
-
-
-def thinker_config(vllm_config: Any) -> Any:
-    """The configuration that holds the towers'. Older releases leave it nested in Qwen3-Omni's and Qwen3-ASR's."""
+def tower_configs(vllm_config: Any) -> dict[str, Any]:
+    """By the model's attribute, for each tower that we know. Older releases nest them in a `thinker_config`."""
     config = vllm_config.model_config.hf_config
-    return getattr(config, "thinker_config", config)
+    found = {which: getattr(getattr(config, "thinker_config", config), name, None) for which, name in SECTIONS.items()}
+    return {which: section for which, section in found.items() if kind_of_config(section)}
 
 
 def sends_raw_bytes(vllm_config: Any) -> bool:

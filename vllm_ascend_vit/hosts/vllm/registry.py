@@ -9,31 +9,11 @@ from vllm import ModelRegistry
 from vllm_ascend_vit import PREFIX, __version__
 from vllm_ascend_vit.hosts.vllm import probes
 from vllm_ascend_vit.hosts.vllm.report import Outcome, report
+from vllm_ascend_vit.models import FAMILIES
 from vllm_ascend_vit.settings import VARIABLES, settings
 from vllm_ascend_vit.validation import describe_error
 
-ARCHITECTURES = (
-    "Qwen3VLForConditionalGeneration",
-    "Qwen3VLMoeForConditionalGeneration",
-    "Qwen3VLNemotronEmbedModel",
-    "ColQwen3",
-    "OpsColQwen3Model",
-    "Qwen3_5ForConditionalGeneration",
-    "Qwen3_5MoeForConditionalGeneration",
-    "Qwen3_5ForSlotDecision",
-    "ColQwen3_5",
-    "Qwen4ExpForConditionalGeneration",
-    "Qwen4MoeForConditionalGeneration",
-    "Qwen2_5_VLForConditionalGeneration",
-    "Qwen2_5OmniModel",
-    "Qwen2_5OmniForConditionalGeneration",
-    "Qwen2_5OmniThinkerForConditionalGeneration",
-    "Qwen3OmniMoeForConditionalGeneration",
-    "Qwen3OmniMoeThinkerForConditionalGeneration",
-    "Qwen3ASRForConditionalGeneration",
-    "Qwen3ASRRealtimeGeneration",
-    "Qwen3ASRForcedAlignerForTokenClassification",
-)
+ARCHITECTURES = {name for family in FAMILIES for name in family.architectures}
 # Sequence parallelism is all that we have for these.
 TEXT_ONLY_ARCHITECTURES = ("LlamaForCausalLM", "Qwen3ForCausalLM")
 

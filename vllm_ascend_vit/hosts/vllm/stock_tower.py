@@ -16,17 +16,22 @@ from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.model_executor.models.vision import run_dp_sharded_mrope_vision_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from vllm_ascend_vit.devices import device_for
-from vllm_ascend_vit.planning.models import shape_from_config
+from vllm_ascend_vit.devices import Npu, device_for
+from vllm_ascend_vit.models import kind_of, shape_from_config
 from vllm_ascend_vit.planning.plan import Grid
 from vllm_ascend_vit.planning.shape import AudioShape
-from vllm_ascend_vit.tower.families import float_weight
 
-_CLASSES = {
-    "qwen3_vl": ("qwen3_vl", "Qwen3_VisionTransformer"),
-    "qwen2_5_vl": ("qwen2_5_vl", "Qwen2_5_VisionTransformer"),
-    "qwen3_audio": ("qwen3_omni_moe_thinker", "Qwen3OmniMoeAudioEncoder"),
-}
+
+def install_ascend_ops(vllm_config: VllmConfig) -> None:
+    """Put in the layers and patches that vllm-ascend's worker does as it starts."""
+    utils = import_module("vllm_ascend.utils")
+    utils.adapt_patch(is_global_patch=True)
+    utils.adapt_patch()
+    utils.register_ascend_customop(vllm_config)
+    ascend_config = import_module("vllm_ascend.ascend_config").init_ascend_config(vllm_config)
+    if hasattr(utils, "set_weight_prefetch_method"):  # in 0.23, whose RMSNorm and gated MLP ask for it
+        utils.set_weight_prefetch_method(ascend_config.weight_prefetch_config)
+    import_module("vllm_ascend.ops.triton.triton_utils").init_device_properties_triton()
 
 
 class StockTower:
@@ -34,8 +39,8 @@ class StockTower:
 
     def __init__(self, source: Any, mode: Literal["weights", "data"]) -> None:
         self._shape = shape_from_config(source.config)
-        rank, ranks, weight = dist.get_rank(), dist.get_world_size(), float_weight(source, self._shape.family)
-        module, name = _CLASSES[self._shape.family]
+        kind, rank, ranks = kind_of(self._shape), dist.get_rank(), dist.get_world_size()
+        weight, (module, name) = source.get_parameter(kind.float_weight), kind.vllm_class
         with TemporaryDirectory() as folder:
             # vLLM checks the language model's heads against the ranks, though none is built.
             text = {"num_attention_heads": ranks, "num_key_value_heads": ranks, "hidden_size": 128 * ranks}
@@ -49,7 +54,8 @@ class StockTower:
             vllm_config = VllmConfig(model_config=model_config, parallel_config=parallel_config)
 
         with set_current_vllm_config(vllm_config):
-            device_for(weight.device).install_vllm_ops(vllm_config)
+            if isinstance(device_for(weight.device), Npu):
+                install_ascend_ops(vllm_config)
             init_distributed_environment(ranks, rank, local_rank=rank, backend=dist.get_backend())
             initialize_model_parallel(ranks)
             Finalize(None, destroy_model_parallel, exitpriority=0)  # frees its shared memory as the rank exits

@@ -13,10 +13,12 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group, get_tp_group
 
 from vllm_ascend_vit import PREFIX
+from vllm_ascend_vit.devices.gpu import Gpu
 from vllm_ascend_vit.hosts.vllm import probes
 from vllm_ascend_vit.hosts.vllm.ascend_quantisation import keep_layers_whole
 from vllm_ascend_vit.hosts.vllm.attention_comparison import adopt_mrope
 from vllm_ascend_vit.hosts.vllm.consensus import StandAside, roll_call, together
+from vllm_ascend_vit.hosts.vllm.flash import loaded_flash
 from vllm_ascend_vit.hosts.vllm.obstacles import tower_obstacle
 from vllm_ascend_vit.hosts.vllm.report import MROPE, PREFILL, TOWER, Outcome, report
 from vllm_ascend_vit.hosts.vllm.tower import Tower, WorstCase, towers_of
@@ -54,7 +56,7 @@ class Takeover:
         if self._text_only:
             return self._report()
         if TOWER not in self.outcomes:
-            for module in towers_of(model).values():
+            for module in towers_of(model, self._config).values():
                 keep_layers_whole(module)
         for module in model.modules():
             for query in filter(partial(hasattr, type(module)), probes.KV_CACHE_QUERIES):
@@ -65,6 +67,7 @@ class Takeover:
     def _prepare_for_towers(self, changes: ExitStack) -> None:
         try:
             with together("probing vLLM"):
+                Gpu.host_flash = staticmethod(loaded_flash)
                 if obstacle := tower_obstacle(self._config):
                     raise StandAside(obstacle)
                 ask_for_whole_weights(self._config, changes)
@@ -96,7 +99,7 @@ class Takeover:
         self._report()
 
     def _adopt_towers(self) -> None:
-        modules = towers_of(self._model)
+        modules = towers_of(self._model, self._config)
         if not modules:
             self.outcomes[TOWER] = Outcome(False, "its inputs are turned off")
             return

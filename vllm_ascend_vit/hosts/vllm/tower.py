@@ -12,25 +12,24 @@ from vllm.distributed import get_tp_group
 
 from vllm_ascend_vit.hosts.vllm import probes
 from vllm_ascend_vit.hosts.vllm.report import AUDIO_ENCODER, TOWER
+from vllm_ascend_vit.models import describe, shape_from_config
+from vllm_ascend_vit.models.family import AUDIO, VISION
 from vllm_ascend_vit.planning.cost import CostModel
-from vllm_ascend_vit.planning.models import shape_from_config
-from vllm_ascend_vit.settings import Mode
-from vllm_ascend_vit.tower.families import describe
+from vllm_ascend_vit.settings import Mode, settings
 from vllm_ascend_vit.tower.forward import Setup
+from vllm_ascend_vit.tower.layers import Layers
 from vllm_ascend_vit.tower.runner import Runner
 from vllm_ascend_vit.tower.spectrogram import unpadded_grids
 
-_ATTRIBUTES = {TOWER: "visual", AUDIO_ENCODER: "audio_tower"}
-_SECTIONS = {TOWER: "vision_config", AUDIO_ENCODER: "audio_config"}
+_ATTRIBUTES = {TOWER: VISION, AUDIO_ENCODER: AUDIO}
 # The arguments of vLLM's forward pass that ours can stand for: the input, its sizes, and what follows from those.
 _ARGUMENTS = {TOWER: ("x", "grid_thw"), AUDIO_ENCODER: ("input_features", "feature_lens", "aftercnn_lens")}
 
 
-def towers_of(model: Any) -> dict[str, Any]:
-    """Those that this process has built. Qwen2.5-Omni's audio encoder is another model, and is left out."""
-    built = {name: getattr(model, attribute, None) for name, attribute in _ATTRIBUTES.items()}
-    if not probes.is_one_of(built[AUDIO_ENCODER], (probes.AUDIO_ENCODER_CLASS,)):
-        del built[AUDIO_ENCODER]
+def towers_of(model: Any, vllm_config: VllmConfig) -> dict[str, Any]:
+    """Those that we know, and that this process has built."""
+    known = probes.tower_configs(vllm_config)
+    built = {name: getattr(model, attribute, None) for name, attribute in _ATTRIBUTES.items() if attribute in known}
     return {
         name: one for name, one in built.items() if one is not None and not isinstance(one, probes.StageMissingLayer)
     }
@@ -40,8 +39,8 @@ class Tower:
     def __init__(self, name: str, module: Any, vllm_config: VllmConfig) -> None:
         group = get_tp_group()
         self.name, self.module = name, module
-        shape = shape_from_config(getattr(probes.thinker_config(vllm_config), _SECTIONS[name]))
-        self.runner = Runner(shape, group.device_group, group.cpu_group)
+        shape = shape_from_config(probes.tower_configs(vllm_config)[_ATTRIBUTES[name]])
+        self.runner = Runner(shape, settings(), group.device_group, group.cpu_group)
         self._stock_forward = module.forward
         self._signature = signature(module.forward)
 
@@ -67,12 +66,11 @@ class Tower:
         """For comparing: vLLM's, ours on this rank alone with whole frames, and ours with every frame shared."""
         group, shape = get_tp_group(), self.runner.shape
 
-        def planned(runner: Runner, plan: Mode) -> Callable[..., Tensor]:
-            runner.settings = runner.settings.model_copy(update={"plan": plan, "log_plans": False})
+        def planned(plan: Mode, *groups: Any) -> Callable[..., Tensor]:
+            runner = Runner(shape, settings().model_copy(update={"plan": plan, "log_plans": False}), *groups)
             return lambda *arguments, **options: self._run(runner, *self._inputs(arguments, options))
 
-        shared = planned(Runner(shape, group.device_group, group.cpu_group), "shared")
-        return self._stock_forward, planned(Runner(shape, None), "whole"), shared
+        return self._stock_forward, planned("whole", None), planned("shared", group.device_group, group.cpu_group)
 
     def _inputs(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Tensor, Any]:
         """By the names in vLLM's own signature, whatever their order."""
@@ -89,7 +87,7 @@ class Tower:
             setup = setup._replace(group=get_tp_group().device_group)
         elif cost.ranks > 1:
             setup = setup._replace(group=None, cost=CostModel(cost.shape, cost.profile, 1, cost.item_size))
-        return runner(setup, describe(self.module, setup), values, grids)
+        return runner(setup, describe(self.module, Layers(setup)), values, grids)
 
     def worst_case_bytes(self, tokens: int, input_item_size: int) -> int:
         """For a batch of this many tokens, with its input and result."""

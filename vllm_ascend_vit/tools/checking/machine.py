@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from vllm_ascend_vit.checking import probes
-from vllm_ascend_vit.checking.findings import REPORT_IT, Finding, failure
 from vllm_ascend_vit.devices import DEVICES
 from vllm_ascend_vit.devices.base import MropeSpec
-from vllm_ascend_vit.ops.kernels import tower_ops, tower_spec
 from vllm_ascend_vit.planning.shape import TowerShape
-from vllm_ascend_vit.ranks import Rank, RankPool
 from vllm_ascend_vit.settings import PREFIX
+from vllm_ascend_vit.tools.checking import probes
+from vllm_ascend_vit.tools.checking.findings import REPORT_IT, Finding, failure
+from vllm_ascend_vit.tools.ranks import Rank, RankPool
+from vllm_ascend_vit.tower.kernels import tower_ops, tower_spec
 
 _NO_RANKS = "Check that the driver sees a free device for each rank, or change --ranks or --device."
 _NO_HOST = "Reinstall the version of transformers that your vLLM asks for."

@@ -13,7 +13,7 @@ from vllm_ascend_vit.hosts.transformers import VisionTower, accelerate
 from vllm_ascend_vit.hosts.transformers.stock import stock_embeddings
 from vllm_ascend_vit.planning.plan import Grid
 from vllm_ascend_vit.planning.shape import AudioShape, TowerShape
-from vllm_ascend_vit.ranks import Rank
+from vllm_ascend_vit.tools.ranks import Rank
 
 Encode = Callable[[Tensor, Sequence[Grid]], Tensor]
 

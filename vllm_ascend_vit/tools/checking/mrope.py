@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from vllm_ascend_vit.checking.comparison import Comparison, Layer, error_of
 from vllm_ascend_vit.hosts.transformers.config import Model
 from vllm_ascend_vit.hosts.transformers.stock_rotary import StockRotary
 from vllm_ascend_vit.ops.mrope import mrope, mrope_
-from vllm_ascend_vit.ranks import Rank
+from vllm_ascend_vit.tools.checking.comparison import Comparison, Layer, error_of
+from vllm_ascend_vit.tools.ranks import Rank
 
 _TABLE_ROWS = 32768
 _TOKENS = 131

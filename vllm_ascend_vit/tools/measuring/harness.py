@@ -12,11 +12,11 @@ from torch import Tensor
 
 from vllm_ascend_vit.devices import device_for
 from vllm_ascend_vit.hosts.transformers.random_tower import random_tower
-from vllm_ascend_vit.measuring.clock import timed
-from vllm_ascend_vit.measuring.contenders import Contender
 from vllm_ascend_vit.planning.plan import Grid
 from vllm_ascend_vit.planning.shape import AudioShape, TowerShape
-from vllm_ascend_vit.ranks import Rank, RankPool
+from vllm_ascend_vit.tools.measuring.clock import timed
+from vllm_ascend_vit.tools.measuring.contenders import Contender
+from vllm_ascend_vit.tools.ranks import Rank, RankPool
 
 # Two right towers differ by the rounding of each. A wrong one differs by tens of percent.
 AGREEMENT = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}

@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_ascend_vit.collectives import all_gather, pad_and_shard, reduce_scatter
-from vllm_ascend_vit.measuring.clock import timed
-from vllm_ascend_vit.measuring.harness import Timing, take_turns
-from vllm_ascend_vit.ranks import Rank
+from vllm_ascend_vit.tools.measuring.clock import timed
+from vllm_ascend_vit.tools.measuring.harness import Timing, take_turns
+from vllm_ascend_vit.tools.ranks import Rank
 
 TOKEN_COUNTS = tuple(2**power for power in range(4, 14))
 # Launches are queued back to back until they cover this many tokens, as a model's layers would queue them.

@@ -8,11 +8,11 @@ from importlib import import_module
 from importlib.metadata import PackageNotFoundError, entry_points, version
 
 from vllm_ascend_vit import __version__
-from vllm_ascend_vit.checking.findings import Finding, failure
-from vllm_ascend_vit.checking.privacy import anonymous
 from vllm_ascend_vit.hosts.vllm.probes import untested
 from vllm_ascend_vit.planning.profile import load_profile
 from vllm_ascend_vit.settings import PREFIX, VARIABLES, misspellings, settings
+from vllm_ascend_vit.tools.checking.findings import Finding, failure
+from vllm_ascend_vit.tools.checking.privacy import anonymous
 
 OLDEST = {"torch": (2, 10), "transformers": (5, 0)}
 OPTIONAL = ("vllm", "vllm-ascend", "torch-npu", "triton", "triton-ascend", "torchvision")
@@ -83,7 +83,7 @@ def libraries() -> Finding:
     advice = {
         "torch": "Make `python -c 'import torch'` work first. A device's toolkit may need its set_env.sh sourced.",
         "vllm_ascend_vit._C": f"The C++ extension is missing or was built elsewhere. {REINSTALL}",
-        "vllm_ascend_vit.ranks": f"A dependency is missing or broken: see `pip check`. {REINSTALL}",
+        "vllm_ascend_vit.tools.ranks": f"A dependency is missing or broken: see `pip check`. {REINSTALL}",
     }
     for module in advice:
         try:

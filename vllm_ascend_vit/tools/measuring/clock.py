@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from vllm_ascend_vit.devices import device_for
-from vllm_ascend_vit.ranks import Rank
+from vllm_ascend_vit.tools.ranks import Rank
 
 T = TypeVar("T")
 

@@ -11,17 +11,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vllm_ascend_vit.checking.comparison import Comparison, Layer, error_of, rows_are_misplaced
 from vllm_ascend_vit.devices import device_for
 from vllm_ascend_vit.hosts.transformers import VisionTower
 from vllm_ascend_vit.hosts.transformers.adapter import Adapter
 from vllm_ascend_vit.hosts.transformers.checkpoint import load_tower
 from vllm_ascend_vit.hosts.transformers.config import Model
-from vllm_ascend_vit.hosts.transformers.models import VISION
 from vllm_ascend_vit.hosts.transformers.stock import trace_stock
+from vllm_ascend_vit.models.family import VISION
 from vllm_ascend_vit.planning.plan import Grid
-from vllm_ascend_vit.ranks import Rank
 from vllm_ascend_vit.settings import Mode, settings
+from vllm_ascend_vit.tools.checking.comparison import Comparison, Layer, error_of, rows_are_misplaced
+from vllm_ascend_vit.tools.ranks import Rank
 from vllm_ascend_vit.tower.parts import Tap
 
 SKETCH_SIZE = 128

@@ -8,18 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_ascend_vit.checking.comparison import Comparison
-from vllm_ascend_vit.checking.mrope import compare_mrope
-from vllm_ascend_vit.checking.samples import awkward_pictures, awkward_recordings
-from vllm_ascend_vit.checking.tower import TowerCheck
 from vllm_ascend_vit.hosts.transformers.config import Model, load_config
-from vllm_ascend_vit.hosts.transformers.models import AUDIO
-from vllm_ascend_vit.media import load_media, load_processors
-from vllm_ascend_vit.planning.models import shape_from_config
+from vllm_ascend_vit.hosts.transformers.features import log_mel
+from vllm_ascend_vit.hosts.transformers.processors import load_processors
+from vllm_ascend_vit.media.files import load_media
+from vllm_ascend_vit.media.sound import is_only_sound, load_sound
+from vllm_ascend_vit.models import shape_from_config
+from vllm_ascend_vit.models.family import AUDIO
 from vllm_ascend_vit.planning.plan import Grid
 from vllm_ascend_vit.planning.shape import AudioShape
-from vllm_ascend_vit.ranks import Rank, RankPool
-from vllm_ascend_vit.sound import is_only_sound, load_sound
+from vllm_ascend_vit.tools.checking.comparison import Comparison
+from vllm_ascend_vit.tools.checking.mrope import compare_mrope
+from vllm_ascend_vit.tools.checking.samples import awkward_pictures, awkward_recordings
+from vllm_ascend_vit.tools.checking.tower import TowerCheck
+from vllm_ascend_vit.tools.ranks import Rank, RankPool
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def _batches(model: Model, shape: Any, files: Sequence[Path]) -> Iterator[tuple[
         if not files:
             yield "built-in recordings", *awkward_recordings(shape)
         for file in files:
-            features = load_sound(file, shape.mel_bins)
+            features = log_mel(load_sound(file), shape.mel_bins)
             yield str(file), features, [(features.shape[1],) * 2]
     elif not files:
         yield "built-in pictures", *awkward_pictures(shape)

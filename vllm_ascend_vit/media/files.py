@@ -6,9 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from vllm_ascend_vit.decoding import Clip, FewerFrames, naming, open_media
-from vllm_ascend_vit.hosts.transformers.config import Model
-from vllm_ascend_vit.hosts.transformers.processors import Processors
+from vllm_ascend_vit.media.decoding import Clip, FewerFrames, naming, open_media
+from vllm_ascend_vit.media.patches import Processors
 from vllm_ascend_vit.planning.plan import Grid
 
 
@@ -18,16 +17,6 @@ class Media:
     grid: Grid
     sampled_fps: float | None = None
     """For a video: how many of the sampled pictures fall in a second."""
-
-
-def load_processors(model: Model) -> Processors:
-    return Processors(model)
-
-
-def read_media(path: Path, processors: Processors) -> tuple[Tensor, Tensor]:
-    """`pixel_values`, float32 [patches, values], and `grid_thw`, [1, 3]. A ValueError names the file and the cause."""
-    media = load_media(path, processors)
-    return media.pixel_values, torch.tensor([media.grid])
 
 
 def check_media(path: Path) -> None:

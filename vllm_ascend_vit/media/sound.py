@@ -1,16 +1,15 @@
-"""From a sound file to the audio encoder's input."""
+"""From a sound file to its samples."""
 
 from itertools import chain
 from pathlib import Path
 
 import av
 import numpy as np
-from torch import Tensor
 
-from vllm_ascend_vit.containers import open_container
-from vllm_ascend_vit.decoding import naming
-from vllm_ascend_vit.hosts.transformers.features import SAMPLE_RATE, log_mel
+from vllm_ascend_vit.media.containers import open_container
+from vllm_ascend_vit.media.decoding import naming
 
+SAMPLE_RATE = 16_000
 MAX_SECONDS = 3600
 
 # No playlists, or other formats that name other files.
@@ -32,10 +31,10 @@ def is_only_sound(path: Path) -> bool:
         return False
 
 
-def load_sound(path: Path, mel_bins: int) -> Tensor:
-    """`input_features`, float32 [mel bins, steps]. A ValueError names the file and the cause."""
+def load_sound(path: Path) -> np.ndarray:
+    """In mono, at SAMPLE_RATE. A ValueError names the file and the cause."""
     with naming(path):
-        return log_mel(_samples(path), mel_bins)
+        return _samples(path)
 
 
 def _samples(path: Path) -> np.ndarray:

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 
 from vllm_ascend_vit.collectives import start_exchange
 from vllm_ascend_vit.devices import device_for
-from vllm_ascend_vit.measuring.clock import median_seconds
 from vllm_ascend_vit.ops import trials
-from vllm_ascend_vit.ops.kernels import TowerKernels, tower_spec
 from vllm_ascend_vit.planning.profile import DeviceProfile
 from vllm_ascend_vit.planning.shape import TowerShape
-from vllm_ascend_vit.ranks import Rank
+from vllm_ascend_vit.tools.measuring.clock import median_seconds
+from vllm_ascend_vit.tools.ranks import Rank
+from vllm_ascend_vit.tower.kernels import TowerKernels, tower_spec
 
 _ROWS = 2048
 # Overlap is turned on only if it hides this much of an exchange, and shows in a block's time.

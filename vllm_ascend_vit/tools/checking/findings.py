@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from vllm_ascend_vit.checking.privacy import anonymous
+from vllm_ascend_vit.tools.checking.privacy import anonymous
 
 Status = Literal["ok", "warning", "failed"]
 

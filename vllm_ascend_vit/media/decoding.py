@@ -14,8 +14,8 @@ import av
 import numpy as np
 from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
 
-from vllm_ascend_vit.containers import open_container
-from vllm_ascend_vit.metadata import without_metadata
+from vllm_ascend_vit.media.containers import open_container
+from vllm_ascend_vit.media.metadata import without_metadata
 
 MAX_PIXELS = 120_000_000  # of an image, or of one frame
 MAX_FRAMES = 1_000_000

@@ -7,14 +7,15 @@ from math import isfinite
 import torch
 from torch import Tensor
 
-from vllm_ascend_vit.checking.findings import REPORT_IT, Finding, Trial
-from vllm_ascend_vit.checking.privacy import anonymous
 from vllm_ascend_vit.collectives import all_to_all_3d, gather_and_unpad, pad_and_shard
 from vllm_ascend_vit.devices import device_for
 from vllm_ascend_vit.devices.base import MropeSpec, TowerSpec
+from vllm_ascend_vit.models import MODEL_TYPES
 from vllm_ascend_vit.ops.selfcheck import select
-from vllm_ascend_vit.ranks import Rank
 from vllm_ascend_vit.settings import OpName
+from vllm_ascend_vit.tools.checking.findings import REPORT_IT, Finding, Trial
+from vllm_ascend_vit.tools.checking.privacy import anonymous
+from vllm_ascend_vit.tools.ranks import Rank
 
 _HEAD_SIZE = 72
 
@@ -27,8 +28,8 @@ def device(rank: Rank, name: str) -> Finding:
 
 
 def host(rank: Rank, name: str) -> Finding:
-    kind = import_module("vllm_ascend_vit.hosts.transformers.models").MODEL_TYPES["qwen3_vl"]
-    kind.load(kind.rotary)
+    kind = MODEL_TYPES["qwen3_vl"]
+    import_module("vllm_ascend_vit.hosts.transformers.config").load_class(kind, kind.rotary)
     return Finding(name, "transformers' Qwen3-VL loads")
 
 

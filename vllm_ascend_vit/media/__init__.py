@@ -1,0 +1,1 @@
+"""From a file to a tower's input: decoding, sampling, resizing and sound."""

@@ -1,0 +1,1 @@
+"""What the commands other than `encode` do: checks, measurements, local ranks and servers."""
