@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .DEFAULT_GOAL := help
-.PHONY: help env env-vllm023 demo test test-serving test-rest lint format lock clean
+.PHONY: help env env-vllm023 demo test test-serving test-answers test-rest lint format lock clean
 
 help: ## List these targets
 	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed 's/:.*## /\t/' | expand -t 16
@@ -27,12 +27,17 @@ test: env env-vllm023 ## Run the tests; ARGS goes to pytest, as in ARGS=tests/se
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
-	@$(MAKE) --no-print-directory --jobs=2 --output-sync=target test-serving test-rest
+	@$(MAKE) --no-print-directory --jobs=3 --output-sync=target test-serving test-answers test-rest
 endif
 
-# A server spends most of its start on one core, so the other tests run beside it.
+# A server spends most of its start on one core, so three parts run side by side. These share no server with the others.
+ANSWERS := tests/serving/test_answers.py tests/serving/test_uneven_heads.py
+
 test-serving: env env-vllm023
-	$(BIN)/python -m pytest tests/serving
+	$(BIN)/python -m pytest tests/serving $(ANSWERS:%=--ignore=%)
+
+test-answers: env env-vllm023
+	$(BIN)/python -m pytest $(ANSWERS)
 
 test-rest: env env-vllm023
 	$(BIN)/python -m pytest --ignore=tests/serving
@@ -78,8 +83,9 @@ $(EDITABLE)/.built: setup.py pyproject.toml $(CXX_SOURCES) | .venv/.requirements
 		|| { cat $(@D)/log; exit 1; }
 	touch $@
 
-%/.package: %/.requirements $(EDITABLE)/.built
+%/.package: %/.requirements $(EDITABLE)/.built scripts/fewer_collections.pth
 	$(UV) pip install --quiet --python $* --no-deps --reinstall $(EDITABLE)/*.whl
+	cp scripts/fewer_collections.pth $*/lib/python*/site-packages/
 	touch $@
 
 include $(wildcard scripts/*.mk)

@@ -24,4 +24,5 @@ lock-aisbench: | $(UV)
 .venv-aisbench/.requirements: requirements/aisbench.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python '>=3.11,<3.13' $(@D)
 	$(UV) pip install --quiet --python $(@D) --no-deps -r $<
+	cp scripts/fewer_collections.pth $(@D)/lib/python*/site-packages/
 	touch $@

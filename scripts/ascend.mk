@@ -37,7 +37,3 @@ $(ASCEND_ENVS:%=%/.requirements): .venv-ascend-%/.requirements: \
 	@# PyPI's torchvision can't load its C++ ops beside the CPU torch, and then fails to register their shapes. None is used.
 	cd $(@D)/lib/*/site-packages/torchvision && rm _meta_registrations.py && touch _meta_registrations.py
 	touch $@
-
-$(ASCEND_ENVS:%=%/.package): %/.package: %/.requirements $(EDITABLE)/.built
-	$(UV) pip install --quiet --python $* --no-deps --reinstall $(EDITABLE)/*.whl
-	touch $@

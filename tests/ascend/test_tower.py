@@ -161,7 +161,7 @@ def binaries_of_the_check_and_of_passes(rank, module, batches, attention):
 
 @pytest.mark.parametrize(
     ("name", "attention", "variants"),
-    [("Omni vision", PADDED, 3), ("Qwen2.5-VL", UNPADDED, 2), ("ASR 0.6B", PADDED, 2)],
+    [("Omni vision", PADDED, 3), ("Qwen2.5-VL", UNPADDED, 2), ("Omni audio", PADDED, 2)],
 )
 def test_a_pass_needs_no_binary_that_the_self_check_has_not_run(pool, tmp_path, name, attention, variants):
     tower = TOWERS[name]

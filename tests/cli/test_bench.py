@@ -26,7 +26,10 @@ def test_every_installed_peer_runs_and_agrees(command, checkpoint):
     results = {result["name"]: result for result in json.loads(ran.out)["results"]}
     assert ran.code == 0
     assert set(results) == {"ours", "ours, accelerate", "vLLM", "vLLM, data mode", "vLLM, weights mode", "transformers"}
-    assert all(result["difference"] < 1e-4 and len(result["timing"]["samples"]) == 3 for result in results.values())
+    assert all(len(result["timing"]["samples"]) == 3 for result in results.values())
+    # The first is the yardstick. Another implementation rounds differently, so zero would mean that it never ran.
+    assert all(0 < result["difference"] < 1e-4 for name, result in results.items() if not name.startswith("ours"))
+    assert results["ours, accelerate"]["difference"] < 1e-4
 
 
 def test_a_wrong_tower_does_not_agree(checkpoint):
@@ -49,5 +52,5 @@ def test_the_break_even_count_is_found_for_a_text_only_model(command, tmp_path):
     LlamaConfig(hidden_size=64).save_pretrained(tmp_path)
     report = json.loads(command("bench", "--break-even", "--model", tmp_path, "--ranks", 2, "--json").out)
     assert report["hidden_size"] == 64
-    assert report["break_even_tokens"] in [None, *(row["tokens"] for row in report["seconds"])]
+    assert [row["tokens"] for row in report["seconds"]] == [2**power for power in range(4, 14)]
     assert "takes no batch" in command("bench", "--break-even", "--ranks", 2, "--image", "64x64").error

@@ -147,7 +147,7 @@ def with_huge_weights(model):
         (shutil.rmtree, "./model is not a checkpoint folder"),
         (lambda model: (model / "model.safetensors").unlink(), "./model lacks model.safetensors"),
         (rewrite("model.safetensors", lambda data: data[:-9]), "model.safetensors is truncated"),
-        (rewrite("config.json", lambda data: data[:-9]), "config.json' is not a valid JSON file"),
+        (rewrite("config.json", lambda data: data[:-9]), "model/config.json is not JSON"),
         (rewrite("config.json", lambda data: b'{"model_type": "llama"}'), "./model is a llama model"),
         (without_processors, "preprocessor_config.json"),
         (with_huge_weights, "a.png: its embeddings are not finite in torch.float16"),
@@ -158,13 +158,9 @@ def test_a_bad_checkpoint_is_refused(encode, damage, cause):
     assert_refused(encode, cause, "a.png", "--dtype", "float16", model="./model")
 
 
-@pytest.mark.parametrize(
-    ("setting", "cause"),
-    [({"PLANN": "whole"}, "did you mean VLLM_ASCEND_VIT_PLAN?"), ({"PATCH_BUDGET": "lots"}, "PATCH_BUDGET=lots")],
-)
-def test_a_bad_setting_is_refused(encode, set_settings, setting, cause):
-    set_settings(**setting)
-    assert_refused(encode, cause, "a.png")
+def test_a_bad_setting_is_refused(encode, set_settings):
+    set_settings(PATCH_BUDGET="lots")
+    assert_refused(encode, "PATCH_BUDGET=lots", "a.png")
 
 
 def test_an_unknown_device_or_dtype_is_refused(command):

@@ -1,7 +1,9 @@
 """Ways in which a later vLLM might differ from 0.36. As a worker extension, it makes those that HOST_CHANGES names."""
 
 import os
+import sys
 from importlib import import_module
+from types import ModuleType
 
 import torch
 from vllm.model_executor.models.qwen3 import Qwen3Attention
@@ -77,10 +79,17 @@ def renamed_blocks(change):
 
 
 def missing_names(change):
-    """vLLM's own users of these have imported them already."""
-    import_module("vllm.v1.worker.cpu.standalone_model_runner")
-    change.delattr(import_module("vllm.multimodal.encoder_budget"), "MultiModalBudget")
-    change.delattr(import_module("vllm.model_executor.layers.rotary_embedding"), "RotaryEmbedding")
+    """As if they had moved, and only vLLM's own code had followed them."""
+
+    class WithoutThem(ModuleType):
+        def __getattribute__(self, name):
+            is_vllms = sys._getframe(1).f_globals["__name__"].startswith("vllm.")
+            if name in ("MultiModalBudget", "RotaryEmbedding") and not is_vllms:
+                raise AttributeError(name)
+            return super().__getattribute__(name)
+
+    for home in ("vllm.multimodal.encoder_budget", "vllm.model_executor.layers.rotary_embedding"):
+        change.setattr(import_module(home), "__class__", WithoutThem)
 
 
 class ChangedHost(OpCounter):

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from vllm_ascend_vit.cli.break_even import advice, as_table, break_even
+from vllm_ascend_vit.cli.break_even import advice, as_json, as_table, break_even
 from vllm_ascend_vit.cli.options import Dtype
 from vllm_ascend_vit.collectives import pad_and_shard
 from vllm_ascend_vit.tools.measuring.break_even import TOKEN_COUNTS, BreakEven, Comparison, sharded_step, stock_step
@@ -37,6 +37,11 @@ def test_the_advice_names_the_setting():
     assert list(as_table(found_with(2, 0.5)).columns[-1].cells) == ["0.50x", "2.00x"]
 
 
+def test_the_json_gives_the_count_and_each_ways_seconds():
+    rows = [{"tokens": 16, "stock": (1.0,), "sharded": (2,)}, {"tokens": 32, "stock": (1.0,), "sharded": (0.5,)}]
+    assert as_json(found_with(2, 0.5)) == {"break_even_tokens": 32, "seconds": rows}
+
+
 def test_both_timed_ways_do_the_whole_work():
     generator = torch.Generator().manual_seed(0)
     terms, residual, weight = (torch.randn(size, generator=generator) for size in ((3, 7, 8), (7, 8), (8,)))
@@ -58,7 +63,6 @@ def test_every_count_is_measured_both_ways(capsys):
     printed = json.loads(capsys.readouterr().out)
     assert [row["tokens"] for row in printed["seconds"]] == list(TOKEN_COUNTS)
     assert {len(row[way]) for row in printed["seconds"] for way in ("stock", "sharded")} == {2}
-    assert printed["break_even_tokens"] in (None, *TOKEN_COUNTS)
 
 
 def test_one_rank_is_refused():
