@@ -1,9 +1,9 @@
 """`VisionTower` beside transformers in 16 bits, with every library held to AVX2, which has no instructions for them."""
 
 import os
+from importlib import import_module
 from typing import Any
 
-import torch
 import typer
 
 from vllm_ascend_vit.cli import options
@@ -18,7 +18,10 @@ SIZES = ["512x384", "1024x768"]
 
 
 def ours(rank: Rank, tower: Any) -> Encode:
+    import torch  # here, since this function is pickled and torch's `ops` and `backends` can't be
+
     assert torch.backends.cpu.get_cpu_capability() == "AVX2"
+    import_module("vllm_ascend_vit._C")
     torch.ops.vllm_ascend_vit_cpu.use_instruction_set("avx2")
     return vision_tower(rank, tower)
 
