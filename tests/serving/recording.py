@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
+from transformers import AutoModelForMultimodalLM, AutoProcessor
 
 from tests.support.checkpoints import make_processor
-from tests.support.environments import PYTHONS, ROOT
-from vllm_ascend_vit.tools.server import serve
+from tests.support.environments import ROOT, serve_on
 
 MROPE, ROTARY_PACK = "vllm_ascend_vit_cpu::mrope", "vllm_ascend_vit_cpu::rotary_pack"
 OP_COUNTER = "tests.serving.op_counter.OpCounter"
@@ -82,20 +83,48 @@ def record_prompts(model, version, prompts, vocabulary, *, env=None, tp=1, compi
     env = (env or {}) | {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)}
     if compiled:  # or Inductor would keep vLLM's own mrope
         env = {"VLLM_ASCEND_VIT_KERNELS": "mrope=cpp"} | env
-    with serve(model, python=PYTHONS[version], tp=tp, compiled=compiled, args=args, env=env) as server:
+    with serve_on(version, model, tp=tp, compiled=compiled, args=args, env=env) as server:
         return Recording(server.log, {name: _request(server, parts, vocabulary) for name, parts in prompts.items()})
 
 
 def _request(server, parts, vocabulary):
     log_start = len(server.log)
     server.post("/collective_rpc", method="start_counting_ops")
-    reply = server.chat(*parts, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=True, top_logprobs=vocabulary)
+    tokens, logprobs = logprobs_of(server, parts, vocabulary)
     calls = server.post("/collective_rpc", method="stop_counting_ops")["results"]
+    return Reply(tokens, logprobs, list(map(Counter, calls)), server.log[log_start:])
 
+
+def logprobs_of(server, parts, vocabulary):
+    """The greedy tokens, and [new tokens, vocabulary]."""
+    reply = server.chat(*parts, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=True, top_logprobs=vocabulary)
     steps = reply["choices"][0]["logprobs"]["content"]
     logprobs = [[entry["logprob"] for entry in sorted(step["top_logprobs"], key=_token_id)] for step in steps]
-    return Reply(list(map(_token_id, steps)), np.array(logprobs), list(map(Counter, calls)), server.log[log_start:])
+    return list(map(_token_id, steps)), np.array(logprobs)
 
 
 def _token_id(entry):
     return int(entry["token"].removeprefix("token_id:"))
+
+
+def transformers_logprobs(checkpoint, parts, tokens):
+    """In float32, at each step of a reply that is made of these tokens."""
+    model = AutoModelForMultimodalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    inputs = AutoProcessor.from_pretrained(checkpoint).apply_chat_template(
+        [{"role": "user", "content": list(map(_content, parts))}], tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    output = getattr(model, "thinker", model).generate(
+        **inputs,
+        max_new_tokens=len(tokens),
+        prefix_allowed_tokens_fn=lambda _, so_far: [tokens[len(so_far) - inputs["input_ids"].shape[1]]],
+        eos_token_id=None,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return torch.cat(output.logits).log_softmax(-1).numpy()
+
+
+def _content(part):
+    if isinstance(part, np.ndarray):
+        return {"type": "audio", "audio": part.astype(np.float32) / 2**15}
+    return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part}

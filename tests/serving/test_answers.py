@@ -7,15 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import tables
-from tests.support.environments import PYTHONS, ROOT
-from vllm_ascend_vit.tools.server import serve
+from tests.support.environments import PYTHONS, ROOT, serve_on
 
 
 @pytest.mark.parametrize("version", PYTHONS)
 def test_concurrent_requests_each_get_their_own_answer(version):
     examples = tables.held_out(48)
     with (
-        serve(tables.READER, python=PYTHONS[version], tp=2, env={"VLLM_ASCEND_VIT_PLAN": "shared"}) as server,
+        serve_on(version, tables.READER, tp=2, env={"VLLM_ASCEND_VIT_PLAN": "shared"}) as server,
         ThreadPoolExecutor(8) as clients,
     ):
         answers = list(clients.map(lambda example: server.ask(example.picture, example.question), examples))

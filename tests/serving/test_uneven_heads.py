@@ -4,14 +4,14 @@ import numpy as np
 
 from tests.serving.recording import NEW_TOKENS, PROMPTS, plans_in
 from tests.support.checkpoints import random_checkpoint
-from tests.support.environments import PYTHONS
-from vllm_ascend_vit.tools.server import STOCK, serve
+from tests.support.environments import serve_on
+from vllm_ascend_vit.tools.server import STOCK
 
 DIVISIBLE_BY_THREE = {"num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 384, "vocab_size": 384}
 
 
 def answers(model, **options):
-    with serve(model, python=PYTHONS["0.23"], args=["--dtype", "float32"], **options) as server:
+    with serve_on("0.23", model, args=["--dtype", "float32"], **options) as server:
         replies = [
             server.chat(*parts, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=True) for parts in PROMPTS.values()
         ]

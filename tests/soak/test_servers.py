@@ -7,8 +7,8 @@ import pytest
 from tests.serving.recording import plans_in
 from tests.soak.traffic import ARGS, SHARE_EVERY_FRAME, mixed_requests, send, wrong_answers
 from tests.support.checkpoints import random_checkpoint
-from tests.support.environments import PYTHONS
-from vllm_ascend_vit.tools.server import STOCK, serve
+from tests.support.environments import serve_on
+from vllm_ascend_vit.tools.server import STOCK
 
 REQUESTS = [request for request in mixed_requests(40) if request.kind != "disconnect"]
 # With pruning on, vLLM's own positions go wrong when a prefill resumes at certain places, so none is cut or cached.
@@ -23,7 +23,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def stock(checkpoint):
-    with serve(checkpoint, args=[*ARGS, *PRUNING], env=STOCK) as server:
+    with serve_on("0.36", checkpoint, args=[*ARGS, *PRUNING], env=STOCK) as server:
         return send(server, REQUESTS)
 
 
@@ -32,7 +32,7 @@ def sharers_of_right_answers(checkpoint, stock, version, args):
     # The reference prunes, which changes its answers about videos only.
     pairs = [pair for pair in zip(REQUESTS, stock, strict=True) if args == PRUNING or pair[0].kind != "video"]
     requests, expected = zip(*pairs, strict=True)
-    with serve(checkpoint, python=PYTHONS[version], tp=2, args=[*ARGS, *args], env=SHARE_EVERY_FRAME) as server:
+    with serve_on(version, checkpoint, tp=2, args=[*ARGS, *args], env=SHARE_EVERY_FRAME) as server:
         start = len(server.log)
         answers = send(server, requests)
         log = server.log[start:]

@@ -140,7 +140,7 @@ def cpu_environment(python: str | Path, threads: int = 1) -> Environment:
         # A forked worker need not import vLLM again, but would hang on the OpenMP threads of its parent.
         "VLLM_WORKER_MULTIPROC_METHOD": "fork" if threads == 1 else "spawn",
         # One for each environment: two versions of vLLM evict each other's entries.
-        "VLLM_CACHE_ROOT": str(Path(python).parents[1] / "vllm-cache"),
+        "VLLM_CACHE_ROOT": inherited.get("VLLM_CACHE_ROOT", str(Path(python).parents[1] / "vllm-cache")),
     }
 
 

@@ -1,10 +1,8 @@
-"""What each family is asked, and what transformers answers."""
+"""What each family is asked."""
 
 import numpy as np
-import torch
-from transformers import AutoModelForMultimodalLM, AutoProcessor
 
-from tests.serving.recording import NEW_TOKENS, PROMPTS
+from tests.serving.recording import PROMPTS
 from vllm_ascend_vit.media.sound import SAMPLE_RATE
 
 
@@ -29,20 +27,3 @@ def prompts_for(family):
     if family == "qwen3_asr":
         return SOUNDS | TEXT
     return PROMPTS | SOUNDS | MIXED if family == "qwen3_omni_moe" else PROMPTS
-
-
-def _content(part):
-    if isinstance(part, np.ndarray):
-        return {"type": "audio", "audio": part.astype(np.float32) / 2**15}
-    return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part}
-
-
-def transformers_logprobs(checkpoint, parts):
-    model = AutoModelForMultimodalLM.from_pretrained(checkpoint, dtype=torch.float32)
-    inputs = AutoProcessor.from_pretrained(checkpoint).apply_chat_template(
-        [{"role": "user", "content": list(map(_content, parts))}], tokenize=True, return_dict=True, return_tensors="pt"
-    )
-    output = getattr(model, "thinker", model).generate(
-        **inputs, max_new_tokens=NEW_TOKENS, eos_token_id=None, output_logits=True, return_dict_in_generate=True
-    )
-    return torch.cat(output.logits).log_softmax(-1).numpy()

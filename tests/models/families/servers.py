@@ -64,7 +64,5 @@ def checkpoint_for(folder, layout):
 
 def record(checkpoint, setup):
     env = STOCK if setup.stock else {"VLLM_ASCEND_VIT_PLAN": "shared", "VLLM_ASCEND_VIT_LOG_PLANS": "1"}
-    if setup.version == "0.23" and not setup.compiled:
-        env = env | {"TORCH_COMPILE_DISABLE": "1"}  # or it spends many seconds on tracing its small helpers
     options = {"env": env, "tp": 1 if setup.stock else 2, "compiled": setup.compiled}
     return record_prompts(checkpoint, setup.version, setup.prompts, VOCABULARY, **options)

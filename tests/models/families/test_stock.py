@@ -2,9 +2,8 @@
 
 import pytest
 
-from tests.models.families.prompts import transformers_logprobs
 from tests.models.families.servers import Setup
-from tests.serving.recording import assert_same_logprobs
+from tests.serving.recording import assert_same_logprobs, transformers_logprobs
 from tests.support.families import FAMILIES
 
 SETUPS = [Setup("0.36", family, stock=True) for family in FAMILIES]
@@ -19,8 +18,8 @@ COMPARABLE = [
 
 @pytest.mark.parametrize(("setup", "prompt"), COMPARABLE, ids=str)
 def test_logprobs_match_transformers(recordings, checkpoints, setup, prompt):
-    expected = transformers_logprobs(checkpoints[setup.layout], setup.prompts[prompt])
-    assert_same_logprobs(recordings[setup].result().replies[prompt], expected)
+    reply = recordings[setup].result().replies[prompt]
+    assert_same_logprobs(reply, transformers_logprobs(checkpoints[setup.layout], setup.prompts[prompt], reply.tokens))
 
 
 @pytest.mark.parametrize("setup", SETUPS, ids=str)

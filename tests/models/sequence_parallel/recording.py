@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from tests.support.environments import PYTHONS, ROOT
+from tests.support.environments import ROOT, serve_on
 from vllm_ascend_vit.tools.chat import MODEL_NAME
-from vllm_ascend_vit.tools.server import STOCK, serve
+from vllm_ascend_vit.tools.server import STOCK
 
 THRESHOLD, CHUNK, NEW_TOKENS = 13, 48, 3
 
@@ -74,7 +74,7 @@ def record(checkpoint, version, tp, mode, prompts, *, stock=False, args=(), mode
     args += ["--skip-mm-profiling", "--worker-extension-cls", probe]
     env = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT), "VLLM_ASCEND_VIT_SP_MIN_TOKENS": str(THRESHOLD)}
     env |= STOCK if stock else {}
-    with serve(checkpoint, python=PYTHONS[version], tp=tp, compiled=mode != "eager", args=args, env=env) as server:
+    with serve_on(version, checkpoint, tp=tp, compiled=mode != "eager", args=args, env=env) as server:
         startup = server.log, [count for (count,) in _on_ranks(server, "graphs_cut_into_pieces")]
         options = {"model": model_name, "temperature": 0, "ignore_eos": True}
         replies = {name: _ask(server, prompt.content, options) for name, prompt in prompts.items()}
