@@ -57,7 +57,7 @@ def pin_kernels(start, rotary_pack):
 def served_model(checkpoint):
     loaded = load_model(engine_config(checkpoint, "--dtype=float16", "--enforce-eager"))
     loaded.takeover.settle()
-    assert all(outcome.ours for outcome in loaded.takeover.outcomes.values()), loaded.takeover.outcomes
+    assert {outcome.ours for outcome in loaded.takeover.outcomes.values()} == {True}, loaded.takeover.outcomes
     return loaded
 
 

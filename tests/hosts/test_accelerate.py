@@ -64,8 +64,9 @@ def test_every_field_of_the_output_matches_and_follows_the_weights(checkpoint):
     for _ in range(2):
         with Observer() as observer:
             got = ours(pixels_for(GRIDS.tolist()), grid_thw=GRIDS)
-        wanted = stock(pixels_for(GRIDS.tolist()), grid_thw=GRIDS)
-        assert "aten::convolution" not in observer.ops
+        with Observer() as stock_observer:
+            wanted = stock(pixels_for(GRIDS.tolist()), grid_thw=GRIDS)
+        assert "aten::convolution" in set(stock_observer.ops) - set(observer.ops)
         assert got.keys() == wanted.keys()
         for a, b in zip(
             *([x.last_hidden_state, x.pooler_output, *x.deepstack_features] for x in (got, wanted)), strict=True

@@ -12,3 +12,6 @@ class OpCounter:
         """How often each operator and compiled graph was called since the start."""
         self._op_profiler.stop()
         return {event.key: event.count for event in self._op_profiler.key_averages()}
+
+    def runner_modules(self):
+        return [base.__module__ for base in type(self.model_runner).__mro__]

@@ -49,6 +49,7 @@ class Reply:
 class Recording:
     startup_log: str
     replies: dict[str, Reply]
+    on_gpu_runner: bool  # model runner V2, which accelerators use
 
 
 class LoggedPlan(NamedTuple):
@@ -84,7 +85,9 @@ def record_prompts(model, version, prompts, vocabulary, *, env=None, tp=1, compi
     if compiled:  # or Inductor would keep vLLM's own mrope
         env = {"VLLM_ASCEND_VIT_KERNELS": "mrope=cpp"} | env
     with serve_on(version, model, tp=tp, compiled=compiled, args=args, env=env) as server:
-        return Recording(server.log, {name: _request(server, parts, vocabulary) for name, parts in prompts.items()})
+        startup_log, modules = server.log, server.post("/collective_rpc", method="runner_modules")["results"][0]
+        replies = {name: _request(server, parts, vocabulary) for name, parts in prompts.items()}
+        return Recording(startup_log, replies, "vllm.v1.worker.gpu.model_runner" in modules)
 
 
 def _request(server, parts, vocabulary):

@@ -58,6 +58,10 @@ def test_one_line_says_that_the_plugin_is_on(ours):
     assert "vllm-ascend-vit is off" not in ours.startup_log
 
 
+def test_two_ranks_of_the_newest_vllm_use_the_accelerators_model_runner(config, ours):
+    assert ours.on_gpu_runner == ((config.version, config.tp) == ("0.36", 2))
+
+
 def test_our_mrope_runs_in_every_layer_of_every_step(config, ours):
     steps = NEW_TOKENS + 1  # the prompt is prefilled in two chunks
     assert [calls[MROPE] for calls in ours.replies["text"].calls] == [steps * TEXT["num_hidden_layers"]] * config.tp

@@ -11,9 +11,8 @@ import torch
 
 from tests.models.sampling.oracle import logits_of, predict
 from tests.support.checkpoints import make_tokenizer
-from tests.support.environments import PYTHONS
+from tests.support.environments import PYTHONS, serve_on
 from vllm_ascend_vit.tools.chat import MODEL_NAME
-from vllm_ascend_vit.tools.server import serve
 
 TOKENIZER = make_tokenizer()
 EOS, LETTERS = TOKENIZER.eos_token_id, TOKENIZER.encode("abcdefghijklm")
@@ -67,7 +66,7 @@ class Replies(NamedTuple):
 
 def record(folder, version, tp):
     env = {"VLLM_ASCEND_VIT_PORTABLE_SAMPLING": "1"}
-    with serve(folder, python=PYTHONS[version], tp=tp, args=ARGS, env=env) as server:
+    with serve_on(version, folder, tp=tp, args=ARGS, env=env) as server:
 
         def complete(case):
             body = {"model": MODEL_NAME, "prompt": case.prompt, "return_token_ids": True} | case.options

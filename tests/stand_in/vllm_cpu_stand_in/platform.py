@@ -5,12 +5,15 @@ from importlib import import_module
 from importlib.metadata import version
 from inspect import signature
 
+import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
 # From 0.34, vLLM has a model runner for CPUs that lack Triton. Earlier releases need none.
 HAS_STANDALONE_RUNNER = hasattr(CpuPlatform, "uses_standalone_cpu_model_runner")
 START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+# Asking whether there is a GPU counts as starting CUDA, after which 0.36 spawns its workers to import it all again.
+torch.cuda._is_in_bad_fork = lambda: False
 
 
 class StandInPlatform(CpuPlatform):
