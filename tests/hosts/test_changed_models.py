@@ -305,6 +305,14 @@ def test_a_copy_keeps_the_ranks_and_a_saved_model_runs_on_one(groups, name):
         assert_close([loaded[0], copied[0]], [run(tiny(name))[0]] * 2)
 
 
+def test_a_saved_model_follows_the_settings_of_the_process_that_loads_it(set_settings, caplog):
+    torch.save(accelerate(tiny()), saved := io.BytesIO())
+    set_settings(LOG_PLANS="1")
+    with caplog.at_level("INFO", "vllm_ascend_vit"):
+        run(torch.load(io.BytesIO(saved.getvalue()), weights_only=False))
+    assert "rank 0 of 1 ran" in caplog.text
+
+
 def change_one_rank(group, change):
     tower = accelerate(tiny(), group)
     with ExitStack() as stack:

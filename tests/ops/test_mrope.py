@@ -103,10 +103,12 @@ def test_compiled_gradients(function):
     torch.testing.assert_close(*(torch.autograd.grad(loss_of(one(qkv)), leaves) for one in (compiled, layer)))
 
 
-def test_autograd_notices_that_a_saved_tensor_was_rotated(kernel):
+@pytest.mark.parametrize("saved", [0, 1], ids=["query", "key"])
+def test_autograd_notices_that_a_saved_tensor_was_rotated(kernel, saved):
     positions, qkv, table, _ = inputs()
-    loss = (qkv * torch.ones(1, requires_grad=True)).sum()
-    mrope_(positions, *qkv.split(SIZES, dim=1)[:2], table, 128, SECTIONS, True)
+    query_and_key = [x.clone() for x in qkv.split(SIZES, dim=1)[:2]]  # views would share one version counter
+    loss = (query_and_key[saved] * torch.ones(1, requires_grad=True)).sum()
+    mrope_(positions, *query_and_key, table, 128, SECTIONS, True)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 

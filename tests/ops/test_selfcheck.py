@@ -6,6 +6,7 @@ import sys
 from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -106,6 +107,25 @@ def test_a_fault_on_one_rank_drops_the_candidate_on_all(groups, fault):
     for name, failure in groups.run(3, choose_with_rank_1, fault):
         assert name == "reference"
         assert failure.endswith("on rank 1")
+
+
+def choose_with_one_slow_rank(group):
+    now, gelu = [0.0], reference.gelu
+
+    def taking(seconds):
+        return lambda x: now.append(now[-1] + seconds) or gelu(x)
+
+    uneven = Candidate("uneven", taking(3 if group.rank() == 1 else 1))
+    with (
+        patch.object(selfcheck, "perf_counter", lambda: now[-1]),
+        patch.object(reference, "gelu", taking(9)),
+        offering(uneven, Candidate("steady", taking(2))),
+    ):
+        return select("gelu", TOWER, CPU, group).chosen.name
+
+
+def test_a_candidate_is_as_slow_as_its_slowest_rank(groups):
+    assert groups.run(3, choose_with_one_slow_rank) == ["steady"] * 3
 
 
 @pytest.fixture

@@ -160,6 +160,12 @@ def test_shards_make_up_for_uneven_whole_frames():
     assert one.shards[0] < one.shards[1]
 
 
+def test_no_rank_gets_an_empty_shard_for_having_the_most_whole_patches():
+    plans = [one for seed in range(192) for one in plan_batch(*random_case(seed))]
+    mixed = [one for one in plans if any(one.whole) and sum(one.shards) >= LARGE.merge_unit * len(one.shards)]
+    assert min(min(one.shards) for one in mixed) > 0
+
+
 @pytest.mark.parametrize("ranks", [1, 2, 8])
 def test_passes_do_not_grow_with_the_batch(ranks):
     plan = plan_batch([(5000, 22, 40)], cost_model(ranks), 8192)

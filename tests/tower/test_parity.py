@@ -93,6 +93,13 @@ def test_fp16_activations_in_the_thousands(checkpoint):
     assert relative_error(our_tower(checkpoint, None, torch.float16)(pixels, grids), truth) <= allowed
 
 
+def test_a_callers_autocast_does_not_round_the_tower(checkpoint):
+    grids, tower = BATCHES["one image"], our_tower(checkpoint, None)
+    with torch.autocast("cpu", torch.bfloat16):
+        result = tower(pixels_for(grids), grids)
+    assert_all_match([result], stock_embeddings(checkpoint, grids))
+
+
 def test_a_still_image_takes_the_summed_kernel_and_gives_the_same(checkpoint):
     grids = BATCHES["one image"]
     pixels = pixels_for(grids).view(-1, 3, 2, 256)[:, :, :1].expand(-1, -1, 2, -1).flatten(1)
