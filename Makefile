@@ -1,6 +1,8 @@
-# Needs python3, make and a C++ compiler. Everything else is installed inside this folder.
+# Needs the Python of .python-version, make and a C++ compiler. All else is installed inside this folder.
 
 UV := .tools/bin/uv
+# The newest for which vLLM's torch is built.
+PYTHON := $(file < .python-version)
 BIN := .venv/bin
 EDITABLE := build/editable
 CXX_SOURCES := $(shell find csrc -name '*.cpp' -o -name '*.h')
@@ -54,9 +56,9 @@ format: .venv/.requirements ## Fix what lint can fix by itself
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_FORMATTED)
 
-lock: | $(UV) ## Pin requirements/*.txt again after a change to requirements/*.in or the dependencies
+lock: | $(UV) ## Pin requirements/*.txt again after a change to requirements/*.in or the dependencies; ARGS=-U upgrades
 	for name in vllm036 vllm030 vllm023; do \
-		$(UV) pip compile --quiet --universal --python-version 3.11 --no-annotate --custom-compile-command 'make lock' \
+		$(UV) pip compile --quiet $(ARGS) --universal --python-version 3.11 --no-annotate --custom-compile-command 'make lock' \
 			--excludes requirements/gpu-only.txt pyproject.toml requirements/$$name.in -o requirements/$$name.txt || exit; \
 	done
 
@@ -65,12 +67,12 @@ clean: ## Remove the environments and all that was built
 
 $(UV):
 	python3 -m venv .tools
-	.tools/bin/pip install --quiet uv==0.14.0
+	.tools/bin/pip install --quiet uv==0.14.1
 
 .venv/.requirements: requirements/vllm036.txt
 .venv-vllm023/.requirements: requirements/vllm023.txt
-.venv/.requirements .venv-vllm023/.requirements: tests/stand_in/pyproject.toml | $(UV)
-	$(UV) venv --quiet --allow-existing --python '>=3.11,<3.15' $(@D)
+.venv/.requirements .venv-vllm023/.requirements: tests/stand_in/pyproject.toml .python-version | $(UV)
+	$(UV) venv --quiet --clear --python $(PYTHON) $(@D)
 	$(UV) pip install --quiet --python $(@D) --no-deps -r $(filter %.txt,$^)
 	$(UV) pip install --quiet --python $(@D) --no-build-isolation --editable tests/stand_in
 	touch $@

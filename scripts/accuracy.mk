@@ -17,7 +17,7 @@ accuracy-failures: env env-aisbench
 lock: lock-aisbench
 
 lock-aisbench: | $(UV)
-	$(UV) pip compile --quiet --universal --python-version 3.11 --no-annotate --custom-compile-command 'make lock' \
+	$(UV) pip compile --quiet $(ARGS) --universal --python-version 3.11 --no-annotate --custom-compile-command 'make lock' \
 		--excludes requirements/aisbench.excludes requirements/aisbench.in -o requirements/aisbench.txt
 
 # numpy 1 has no wheels past Python 3.12.

@@ -10,7 +10,7 @@ PYTHON_ONLY := COMPILE_CUSTOM_KERNELS=0 SOC_VERSION=ascend910b1
 # $(call ascend-pytest,ENVIRONMENT,INTERPRET,NAMES). Triton interprets or compiles for a whole process, never both.
 ascend-pytest = PATH=$(CURDIR)/$(MLIR)/bin:$$PATH LD_LIBRARY_PATH=$(CURDIR)/$(1)/link-stubs \
 	OMP_NUM_THREADS=1 TORCH_DEVICE_BACKEND_AUTOLOAD=0 TRITON_INTERPRET=$(2) \
-	$(1)/bin/python -m pytest --confcutdir=tests/ascend $(3:%=tests/ascend/test_%.py) $(ARGS)
+	$(1)/bin/python -m pytest --confcutdir=tests/ascend -W "ignore:invalid escape sequence" $(3:%=tests/ascend/test_%.py) $(ARGS)
 
 .PHONY: env-ascend test-ascend
 
@@ -27,6 +27,7 @@ test-ascend: env-ascend ## Check the NPU and GPU code without the hardware; ARGS
 $(MLIR)/bin/mlir-opt: | $(UV)
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(MLIR) --override-channels -c conda-forge mlir=19 llvm-tools=19
 
+# Python is 3.11, the last for which triton-ascend 3.2.0 is built.
 # The pins are also overrides: vLLM's wheel and vllm-ascend ask for different versions of torch.
 $(ASCEND_ENVS:%=%/.requirements): .venv-ascend-%/.requirements: \
 		scripts/ascend/%.txt scripts/ascend/excludes.txt scripts/ascend/link_stubs.py scripts/ascend.mk pyproject.toml | $(UV)

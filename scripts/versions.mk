@@ -11,11 +11,11 @@ ifneq ($(filter test-version,$(MAKECMDGOALS)),)
 $(if $(VLLM),,$(error name a release, as in: make test-version VLLM=0.30.0))
 endif
 
-test-version: env $(VERSION_ENV)/.package ## Compare a two-rank server with stock on VLLM=X.Y.Z; WITH adds pins
+test-version: env $(VERSION_ENV)/.package ## Compare a two-rank server with stock on VLLM=X.Y.Z; WITH adds pins, PYTHON picks one
 	TEST_VLLM=$(VLLM) $(BIN)/python -m pytest tests/serving/check_version.py $(ARGS)
 
 $(VERSION_ENV)/.requirements: requirements/common.in requirements/gpu-only.txt tests/stand_in/pyproject.toml | $(UV)
-	$(UV) venv --quiet --allow-existing --python '>=3.11,<3.15' $(@D)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
 	$(UV) pip install --quiet --python $(@D) --excludes requirements/gpu-only.txt \
 		vllm==$(VLLM) $(WITH) $(VERSION_LOCK:%=--constraints %) -r requirements/common.in -r pyproject.toml
 	$(UV) pip install --quiet --python $(@D) --no-build-isolation --editable tests/stand_in

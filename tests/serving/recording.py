@@ -11,7 +11,7 @@ from PIL import Image
 from transformers import AutoModelForMultimodalLM, AutoProcessor
 
 from tests.support.checkpoints import make_processor
-from tests.support.environments import ROOT, serve_on
+from tests.support.environments import serve_on
 
 MROPE, ROTARY_PACK = "vllm_ascend_vit_cpu::mrope", "vllm_ascend_vit_cpu::rotary_pack"
 OP_COUNTER = "tests.serving.op_counter.OpCounter"
@@ -81,10 +81,10 @@ def record_prompts(model, version, prompts, vocabulary, *, env=None, tp=1, compi
     """`record` for any model: `prompts` maps names to parts, and `vocabulary` is how many tokens it has."""
     limits = ["--dtype", "float32", "--max-num-batched-tokens", 64, "--max-logprobs", vocabulary]
     args = [*limits, "--return-tokens-as-token-ids", "--worker-extension-cls", OP_COUNTER, *args]
-    env = (env or {}) | {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)}
+    env = (env or {}) | {"VLLM_SERVER_DEV_MODE": "1"}
     if compiled:  # or Inductor would keep vLLM's own mrope
         env = {"VLLM_ASCEND_VIT_KERNELS": "mrope=cpp"} | env
-    with serve_on(version, model, tp=tp, compiled=compiled, args=args, env=env) as server:
+    with serve_on(version, model, tp=tp, gpu_runner=tp > 1, compiled=compiled, args=args, env=env) as server:
         startup_log, modules = server.log, server.post("/collective_rpc", method="runner_modules")["results"][0]
         replies = {name: _request(server, parts, vocabulary) for name, parts in prompts.items()}
         return Recording(startup_log, replies, "vllm.v1.worker.gpu.model_runner" in modules)

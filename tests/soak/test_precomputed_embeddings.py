@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from tests.support import tables
-from tests.support.environments import ROOT
+from tests.support.environments import ROOT, serve_on
 from vllm_ascend_vit.tools.chat import chat_request
-from vllm_ascend_vit.tools.server import STOCK, serve
+from vllm_ascend_vit.tools.server import STOCK
 
 FLAGS = ["--enable-mm-embeds", "--dtype", "float32"]
 
@@ -25,7 +25,7 @@ def test_vllm_reads_tables_from_precomputed_embeddings(tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/encode.md").read_text(), re.DOTALL)
     exec(next(block for block in blocks if "def image_part" in block), manual := {})
 
-    with serve(tables.READER, args=FLAGS, env=STOCK) as server:
+    with serve_on("0.36", tables.READER, args=FLAGS, env=STOCK) as server:
         for name, example in examples.items():
             request = chat_request(example.question, logprobs=True)
             request["messages"][0]["content"].insert(0, manual["image_part"](name))

@@ -10,14 +10,14 @@ from safetensors.torch import load_file, save_file
 
 from tests.serving.recording import plans_in
 from tests.soak.traffic import ARGS, SHARE_EVERY_FRAME, mixed_requests, same, send, wrong_answers
-from tests.support.environments import ROOT
-from vllm_ascend_vit.tools.server import STOCK, serve
+from tests.support.environments import serve_on
+from vllm_ascend_vit.tools.server import STOCK
 
 REQUESTS, WARM_UP, AFTER_RELOAD = 1000, 300, 24
 STEP_TOKENS = 96
 SOAK_ARGS = [*ARGS, "--max-num-batched-tokens", STEP_TOKENS, "--enable-prefix-caching", "--block-size", 32]
 SOAK_ARGS += ["--worker-extension-cls", "tests.soak.memory_probe.MemoryProbe"]
-ENV = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)}
+ENV = {"VLLM_SERVER_DEV_MODE": "1"}
 
 
 class Soak(NamedTuple):
@@ -65,13 +65,13 @@ def soak(server, requests, retrained):
 
 @pytest.fixture(scope="module")
 def stock(checkpoint, requests, retrained):
-    with serve(checkpoint, args=SOAK_ARGS, env=ENV | STOCK) as server:
+    with serve_on("0.36", checkpoint, args=SOAK_ARGS, env=ENV | STOCK) as server:
         return soak(server, requests, retrained)
 
 
 @pytest.fixture(scope="module")
 def ours(checkpoint, requests, retrained):
-    with serve(checkpoint, tp=2, args=SOAK_ARGS, env=ENV | SHARE_EVERY_FRAME) as server:
+    with serve_on("0.36", checkpoint, tp=2, args=SOAK_ARGS, env=ENV | SHARE_EVERY_FRAME) as server:
         return soak(server, requests, retrained)
 
 

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from tests.support.forked_servers import forked
 from vllm_ascend_vit.tools.server import serve
 
 ROOT = Path(__file__).parents[2]
@@ -14,9 +15,13 @@ if "TEST_VLLM" in os.environ:  # from `make test-version`
 GPU_RUNNER = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
-def serve_on(version, model, *, tp=1, compiled=False, env=None, **options):
-    """On 0.36 several ranks get the accelerators' model runner, and one rank the CPU's own."""
-    defaults = GPU_RUNNER if version == "0.36" and tp > 1 else {}
+def serve_on(version, model, *, gpu_runner=False, compiled=False, env=None, **options):
+    """`serve` in that version's environment, without what only costs a test time."""
+    defaults = {"CPU_STAND_IN_NO_SPINNING": "1", "PYTHONPATH": str(ROOT)}  # for the tests' worker extensions
+    if gpu_runner and version == "0.36":
+        defaults |= GPU_RUNNER
     if version == "0.23" and not compiled:  # or it compiles a few helpers, for longer than all of a test's requests
-        defaults = {"TORCH_COMPILE_DISABLE": "1"}
-    return serve(model, python=PYTHONS[version], tp=tp, compiled=compiled, env=defaults | (env or {}), **options)
+        defaults["TORCH_COMPILE_DISABLE"] = "1"
+    if "TEST_VLLM" not in os.environ:  # a check of a release starts its servers as users do
+        options["start"] = forked
+    return serve(model, python=PYTHONS[version], compiled=compiled, env=defaults | (env or {}), **options)

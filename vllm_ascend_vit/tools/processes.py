@@ -29,16 +29,16 @@ def supervised(command: Sequence[object], log_file: Path, **options: Any) -> Ite
     try:
         yield process
     finally:
-        _stop(process)
+        stop(process)
 
 
 def _stop_with_parent() -> None:
-    """A caller that is killed never reaches `_stop`, so ask Linux to signal the server when the caller is gone."""
+    """A caller that is killed never reaches `stop`, so ask Linux to signal the server when the caller is gone."""
     pr_set_pdeathsig = 1
     ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGTERM)
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
+def stop(process: subprocess.Popen[bytes]) -> None:
     """Ask the process to end, then its group, and kill what is left.
 
     multiprocessing's resource tracker ignores SIGTERM, and frees the group's shared memory once the others are gone.

@@ -6,7 +6,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from subprocess import Popen
 from typing import Any
@@ -84,7 +84,7 @@ def serve(
     threads: int = 1,
     args: Sequence[object] = (),
     env: Environment | None = None,
-    timeout: float = 600,
+    **options: Any,
 ) -> Iterator[Server]:
     """Serve a test checkpoint on `tp` CPU ranks of `threads` threads each, and stop on the way out.
 
@@ -93,14 +93,21 @@ def serve(
     args, env = [*cpu_arguments(tp, compiled), *args], cpu_environment(python, threads) | (env or {})
     with (
         tempfile.NamedTemporaryFile(prefix="vllm-serve-", suffix=".log") as log,
-        launch(model, python=python, args=args, env=env, log_file=Path(log.name), timeout=timeout) as server,
+        launch(model, python=python, args=args, env=env, log_file=Path(log.name), **options) as server,
     ):
         yield server
 
 
 @contextlib.contextmanager
 def launch(
-    model: str | Path, *, python: str | Path, args: Sequence[object], env: Environment, log_file: Path, timeout: float
+    model: str | Path,
+    *,
+    python: str | Path,
+    args: Sequence[object],
+    env: Environment,
+    log_file: Path,
+    timeout: float = 600,
+    start: Callable[..., contextlib.AbstractContextManager[Popen[bytes]]] = supervised,
 ) -> Iterator[Server]:
     """`serve` with vLLM's own defaults: only the address and the model's name are set. `env` is the whole of it."""
     port = _free_port()
@@ -110,7 +117,7 @@ def launch(
     env["PYTHONSAFEPATH"] = "1"  # or an unbuilt checkout in the current folder would hide the installed package
     with (
         httpx.Client(base_url=f"http://{HOST}:{port}", timeout=timeout, trust_env=False) as client,
-        supervised(command, log_file, env=env) as process,
+        start(command, log_file, env=env) as process,
     ):
         server = Server(process, client, log_file)
         server.wait_until_ready(timeout)

@@ -66,7 +66,7 @@ class Replies(NamedTuple):
 
 def record(folder, version, tp):
     env = {"VLLM_ASCEND_VIT_PORTABLE_SAMPLING": "1"}
-    with serve_on(version, folder, tp=tp, args=ARGS, env=env) as server:
+    with serve_on(version, folder, tp=tp, gpu_runner=tp > 1, args=ARGS, env=env) as server:
 
         def complete(case):
             body = {"model": MODEL_NAME, "prompt": case.prompt, "return_token_ids": True} | case.options

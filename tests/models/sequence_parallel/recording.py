@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from tests.support.environments import ROOT, serve_on
+from tests.support.environments import serve_on
 from vllm_ascend_vit.tools.chat import MODEL_NAME
 from vllm_ascend_vit.tools.server import STOCK
 
@@ -67,14 +67,15 @@ class Recording(NamedTuple):
 
 
 def record(checkpoint, version, tp, mode, prompts, *, stock=False, args=(), model_name=MODEL_NAME):
-    """`mode` is eager, inductor (one graph, as vLLM compiles for a CPU) or piecewise (see that module)."""
+    """`mode` is eager, inductor (one graph, as vLLM compiles for a CPU) or piecewise (as on an accelerator)."""
     probe = f"tests.models.sequence_parallel.{'piecewise' if mode == 'piecewise' else 'probe'}.Probe"
     args = [*args, "--dtype", "float32", "--max-num-batched-tokens", CHUNK, "--max-num-seqs", len(DECODING_BATCH)]
     args += ["--max-model-len", 256, "--kv-cache-memory-bytes", 2**27, "--no-enable-prefix-caching"]
     args += ["--skip-mm-profiling", "--worker-extension-cls", probe]
-    env = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT), "VLLM_ASCEND_VIT_SP_MIN_TOKENS": str(THRESHOLD)}
+    env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ASCEND_VIT_SP_MIN_TOKENS": str(THRESHOLD)}
     env |= STOCK if stock else {}
-    with serve_on(version, checkpoint, tp=tp, compiled=mode != "eager", args=args, env=env) as server:
+    kind = {"compiled": mode != "eager", "gpu_runner": mode == "piecewise"}
+    with serve_on(version, checkpoint, tp=tp, args=args, env=env, **kind) as server:
         startup = server.log, [count for (count,) in _on_ranks(server, "graphs_cut_into_pieces")]
         options = {"model": model_name, "temperature": 0, "ignore_eos": True}
         replies = {name: _ask(server, prompt.content, options) for name, prompt in prompts.items()}
