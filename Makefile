@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .DEFAULT_GOAL := help
-.PHONY: help env env-vllm023 demo test test-serving test-answers test-rest lint format lock clean
+.PHONY: help env env-vllm023 demo test test-serving test-commands test-rest lint format lock clean
 
 help: ## List these targets
 	@grep -hE '^[a-z0-9-]+:.*## ' $(MAKEFILE_LIST) | sed 's/:.*## /\t/' | expand -t 16
@@ -29,20 +29,18 @@ test: env env-vllm023 ## Run the tests; ARGS goes to pytest, as in ARGS=tests/se
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
-	@$(MAKE) --no-print-directory --jobs=3 --output-sync=target test-serving test-answers test-rest
+	@$(MAKE) --no-print-directory --jobs=3 --output-sync=target test-serving test-commands test-rest
 endif
 
-# A server spends most of its start on one core, so three parts run side by side. These share no server with the others.
-ANSWERS := tests/serving/test_answers.py tests/serving/test_uneven_heads.py
-
+# Each of these keeps about one core busy, and they share no server or ranks.
 test-serving: env env-vllm023
-	$(BIN)/python -m pytest tests/serving $(ANSWERS:%=--ignore=%)
+	$(BIN)/python -m pytest tests/serving
 
-test-answers: env env-vllm023
-	$(BIN)/python -m pytest $(ANSWERS)
+test-commands: env
+	$(BIN)/python -m pytest tests/cli
 
-test-rest: env env-vllm023
-	$(BIN)/python -m pytest --ignore=tests/serving
+test-rest: env
+	$(BIN)/python -m pytest --ignore=tests/serving --ignore=tests/cli
 
 lint: .venv/.requirements ## Check style, types and the order of imports
 	$(BIN)/ruff check

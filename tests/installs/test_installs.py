@@ -18,6 +18,7 @@ from vllm_ascend_vit.hosts.transformers.processors import load_processors
 
 UV = ROOT / ".tools/bin/uv"
 OLDEST_TORCH, NEWEST_TORCH = "2.10.0", "2.16.0"
+PYTHON_FOR = {OLDEST_TORCH: "3.11", NEWEST_TORCH: "3.15"}
 MEDIA = ["table.png", "clip.mp4"]
 
 
@@ -84,7 +85,7 @@ def git(repository):
 def test_encode_and_doctor_run_in_a_clean_environment(source, torch_version, home, request):
     environment = home / f"torch-{torch_version}"
     pip = [UV, "pip", "install", "--python", environment]
-    run(UV, "venv", "--clear", environment, cwd=home)
+    run(UV, "venv", "--clear", "--python", PYTHON_FOR[torch_version], environment, cwd=home)
     run(*pip, f"torch=={torch_version}", *["setuptools>=77"] * (source == "sdist"), cwd=home)
     before = set(run(UV, "pip", "freeze", "--python", environment, cwd=home).splitlines())
 

@@ -17,7 +17,7 @@ GPU_RUNNER = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 def serve_on(version, model, *, gpu_runner=False, compiled=False, env=None, **options):
     """`serve` in that version's environment, without what only costs a test time."""
-    defaults = {"CPU_STAND_IN_NO_SPINNING": "1", "PYTHONPATH": str(ROOT)}  # for the tests' worker extensions
+    defaults = {"PYTHONPATH": str(ROOT)}  # for the tests' worker extensions
     if gpu_runner and version == "0.36":
         defaults |= GPU_RUNNER
     if version == "0.23" and not compiled:  # or it compiles a few helpers, for longer than all of a test's requests

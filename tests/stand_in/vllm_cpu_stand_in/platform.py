@@ -55,10 +55,6 @@ class StandInPlatform(CpuPlatform):
             # 0.23's worker swaps this for a function that pins no memory: too late for a model imported before a fork.
             upload.__defaults__ = (False,)
 
-        if "CPU_STAND_IN_NO_SPINNING" in os.environ:  # for the next message, on a core that another process needs
-            queues = import_module("vllm.distributed.device_communicators.shm_broadcast")
-            queues.SpinCondition.__init__.__defaults__ = (0,)
-
         # With its custom ops off, vLLM runs each layer's plain PyTorch form.
         custom_ops = vllm_config.compilation_config.custom_ops
         custom_ops[:] = ["none", *(op for op in custom_ops if op not in ("all", "none"))]
