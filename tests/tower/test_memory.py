@@ -9,13 +9,14 @@ import torch
 from tests.support.observers import Observer
 from tests.support.towers import our_tower, pixels_for
 from vllm_ascend_vit.devices.cpu import Cpu
+from vllm_ascend_vit.planning.plan import Span
 from vllm_ascend_vit.tower import geometry
 
 
 def peak(group, checkpoint, grids, dtype=torch.float32, **settings):
     """Also the bound that vLLM is shown. Untiled, as on an accelerator."""
     tower, pixels = our_tower(checkpoint, group, dtype, **settings), pixels_for(grids)
-    tower(pixels, grids)  # fills the host's cache of geometry
+    tower(pixels, grids)  # fills the host's tables
     usual, Cpu.row_tile = Cpu.row_tile, None
     try:
         with Observer() as observer:
@@ -56,7 +57,10 @@ def test_no_plan_needs_more_than_vllm_is_shown(groups, checkpoint, seed):
         assert 0 < used <= bound
 
 
-def test_the_geometry_cache_is_bounded(checkpoint):
-    shape, cache = our_tower(checkpoint, None).shape, geometry._frame_geometry.cache
-    made = sum(geometry._frame_geometry(128, width, shape, 12).nbytes() for width in range(128, 160, 2))
-    assert made > geometry.CACHE_BYTES >= cache.currsize > 0
+def test_a_pictures_geometry_is_sent_as_a_row_and_a_column_for_each_patch(checkpoint, monkeypatch):
+    shape, sent = our_tower(checkpoint, None).shape, []
+    monkeypatch.setattr(geometry, "upload", lambda x, _: sent.append(x.nbytes) or x)
+    (frame,) = shape.frames([(1, 188, 252)])
+    made = geometry.geometry_of([Span(frame, 0, frame.patches)], shape, 12, torch.device("cpu"))
+    assert made.cos_sin.shape == (frame.patches, shape.head_size)
+    assert 16 * frame.patches < sum(sent) < 18 * frame.patches

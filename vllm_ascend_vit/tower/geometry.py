@@ -1,11 +1,15 @@
-"""Where each patch lies in its frame: its rotary angles, and its place in the learned position table."""
+"""Where each patch lies in its frame: its rotary angles, and its place in the learned position table.
+
+Both follow from the patch's row and its column. So the host makes a small table for each, and the device looks them up.
+"""
 
 from collections.abc import Sequence
-from threading import Lock
+from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from cachetools import LRUCache, cached
 from torch import Tensor
 
 from vllm_ascend_vit.devices.base import upload
@@ -13,11 +17,9 @@ from vllm_ascend_vit.planning.plan import Span
 from vllm_ascend_vit.planning.shape import VisionShape
 from vllm_ascend_vit.tower.rows import window_order
 
-CACHE_BYTES = 64 << 20
-
 
 class Geometry(NamedTuple):
-    """One row a patch. Nothing here depends on the weights, so a weight reload cannot make it stale."""
+    """One row a patch."""
 
     cos_sin: Tensor
     """fp32 [patches, head_size]: cosines, then sines."""
@@ -25,12 +27,6 @@ class Geometry(NamedTuple):
     """[patches, 4]: the rows of the position table around the patch."""
     weights: Tensor
     """fp32 [patches, 4]: their bilinear weights."""
-
-    def nbytes(self) -> int:
-        return self.cos_sin.nbytes + self.corners.nbytes + self.weights.nbytes
-
-    def rows(self, rows: slice) -> "Geometry":
-        return Geometry(self.cos_sin[rows], self.corners[rows], self.weights[rows])
 
     def add_positions(self, patches: Tensor, table: Tensor) -> Tensor:
         total = patches.float()
@@ -40,37 +36,47 @@ class Geometry(NamedTuple):
 
 
 def geometry_of(spans: Sequence[Span], shape: VisionShape, table_side: int, device: torch.device) -> Geometry:
-    frames = [_frame_geometry(span.frame.height, span.frame.width, shape, table_side) for span in spans]
-    parts = [frame.rows(slice(span.start, span.stop)) for frame, span in zip(frames, spans, strict=True)]
-    return Geometry(*(upload(torch.cat(tables), device) for tables in zip(*parts, strict=True)))
+    # One set of tables for each height or width, end to end.
+    lengths = list({length for frame, _, _ in spans for length in (frame.height, frame.width)})
+    starts = dict(zip(lengths, accumulate(lengths, initial=0), strict=False))
+    places = [_places(span, shape) + np.array([starts[span.frame.height], starts[span.frame.width]]) for span in spans]
+    indices = upload(torch.from_numpy(np.concatenate(places).ravel()), device)
+    cos_sin, neighbours, weights = (  # each [patches, row or column, ...]
+        upload(torch.cat(tables), device).index_select(0, indices).unflatten(0, (-1, 2))
+        for tables in zip(*(_axis(length, shape, table_side) for length in lengths), strict=True)
+    )
+    return Geometry(
+        cos_sin.transpose(1, 2).flatten(1),
+        neighbours[:, 1, None, :].add(neighbours[:, 0, :, None], alpha=table_side).flatten(1),
+        (weights[:, 0, :, None] * weights[:, 1, None, :]).flatten(1),
+    )
 
 
-@cached(LRUCache(CACHE_BYTES, getsizeof=Geometry.nbytes), lock=Lock())
-def _frame_geometry(height: int, width: int, shape: VisionShape, side: int) -> Geometry:
-    """Kept on the host, outside the memory that vLLM profiles and puts to sleep."""
-    merge = shape.merge_size
+def _places(span: Span, shape: VisionShape) -> np.ndarray:
+    """[patches, 2]: the row and the column. Patches come one merge unit after another, and row by row inside each."""
+    (_, _, height, width), merge = span.frame, shape.merge_size
+    patches = np.arange(span.start, span.stop)
+    if shape.window_side:
+        patches = window_order(height, width, merge, shape.window_side)[patches]
+    top, left, down, across = np.unravel_index(patches, (height // merge, width // merge, merge, merge))
+    return np.stack([top * merge + down, left * merge + across], axis=1)
+
+
+@lru_cache(maxsize=256)
+def _axis(length: int, shape: VisionShape, table_side: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each row or column: its cosines and sines, the position table's line on either side, and their weights.
+
+    They are kept on the host, outside the memory that vLLM profiles and puts to sleep, and depend on no weight.
+    """
+    half = shape.head_size // 2
     with torch.device("cpu"):
-        # Patches come one merge unit after another, and row by row inside each.
-        order = (
-            torch.arange(height * width).view(height // merge, merge, width // merge, merge).transpose(1, 2).flatten()
-        )
-        if shape.window_side:
-            order = order[window_order(height, width, merge, shape.window_side)]
-        y, x = order // width, order % width
-
-        half = shape.head_size // 2
         frequencies = 1.0 / shape.rotary_base ** (torch.arange(0, half, 2, dtype=torch.float32) / half)
-        angles = torch.cat([y[:, None] * frequencies, x[:, None] * frequencies], dim=1)
-
-        (rows, row_weights), (columns, column_weights) = _neighbours(height, side), _neighbours(width, side)
-    corners = rows[y, :, None] * side + columns[x, None, :]
-    weights = row_weights[y, :, None] * column_weights[x, None, :]
-    return Geometry(torch.cat([angles.cos(), angles.sin()], dim=1), corners.flatten(1), weights.flatten(1))
-
-
-def _neighbours(count: int, side: int) -> tuple[Tensor, Tensor]:
-    """For `count` points spread over 0 to side - 1, corners aligned: the index on either side, and its weight."""
-    points = torch.linspace(0, side - 1, count, dtype=torch.float32)
+        angles = torch.arange(length)[:, None] * frequencies
+        points = torch.linspace(0, table_side - 1, length, dtype=torch.float32)  # corners aligned
     below = points.long()
-    fraction = points - below
-    return torch.stack([below, (below + 1).clamp(max=side - 1)], dim=1), torch.stack([1 - fraction, fraction], dim=1)
+    above, fraction = (below + 1).clamp(max=table_side - 1), points - below
+    return (
+        torch.stack([angles.cos(), angles.sin()], dim=1),
+        torch.stack([below, above], dim=1),
+        torch.stack([1 - fraction, fraction], dim=1),
+    )
