@@ -1,7 +1,6 @@
 """The start-up comparison and the ranks' agreement, on two ranks with no server."""
 
 import re
-import time
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -19,7 +18,7 @@ from tests.soak.engine import GRIDS, embed, loaded, outcome_of
 from tests.support import tables
 from tests.support.groups import error_of
 from tests.support.towers import relative_error, stock_embeddings
-from vllm_ascend_vit.hosts.vllm import attention, tower_comparison
+from vllm_ascend_vit.hosts.vllm import attention, attention_comparison, tower_comparison
 from vllm_ascend_vit.models import BUILT_IN_SHAPES
 from vllm_ascend_vit.settings import settings
 
@@ -139,14 +138,17 @@ def test_an_untested_release_runs_and_says_so(on_two_ranks, checkpoint):
 
 
 def slow_at(tokens):
+    """On a clock that nothing else moves."""
+
     def make(change):
-        mrope = attention.mrope
+        mrope, now = attention.mrope, [0.0]
 
         def slow(positions, *arguments, **options):
-            time.sleep(0.1 * (positions.shape[-1] == tokens and dist.get_rank() == 1))
+            now[0] += 0.1 * (positions.shape[-1] == tokens and dist.get_rank() == 1)
             return mrope(positions, *arguments, **options)
 
         change.setattr(attention, "mrope", slow)
+        change.setattr(attention_comparison, "perf_counter", lambda: now[0])
 
     return make
 
