@@ -15,7 +15,7 @@ if "TEST_VLLM" in os.environ:  # from `make test-version`
 GPU_RUNNER = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
-def serve_on(version, model, *, gpu_runner=False, compiled=False, env=None, **options):
+def serve_on(version, model, *, gpu_runner=False, compiled=False, env=None, args=(), **options):
     """`serve` in that version's environment, without what only costs a test time."""
     defaults = {"PYTHONPATH": str(ROOT)}  # for the tests' worker extensions
     if gpu_runner and version == "0.36":
@@ -24,4 +24,5 @@ def serve_on(version, model, *, gpu_runner=False, compiled=False, env=None, **op
         defaults["TORCH_COMPILE_DISABLE"] = "1"
     if "TEST_VLLM" not in os.environ:  # a check of a release starts its servers as users do
         options["start"] = forked
-    return serve(model, python=PYTHONS[version], compiled=compiled, env=defaults | (env or {}), **options)
+    args = ["--kv-cache-memory-bytes", 2**27, *args]  # each rank fills it with zeros
+    return serve(model, python=PYTHONS[version], compiled=compiled, env=defaults | (env or {}), args=args, **options)

@@ -70,7 +70,7 @@ def record(checkpoint, version, tp, mode, prompts, *, stock=False, args=(), mode
     """`mode` is eager, inductor (one graph, as vLLM compiles for a CPU) or piecewise (as on an accelerator)."""
     probe = f"tests.models.sequence_parallel.{'piecewise' if mode == 'piecewise' else 'probe'}.Probe"
     args = [*args, "--dtype", "float32", "--max-num-batched-tokens", CHUNK, "--max-num-seqs", len(DECODING_BATCH)]
-    args += ["--max-model-len", 256, "--kv-cache-memory-bytes", 2**27, "--no-enable-prefix-caching"]
+    args += ["--max-model-len", 256, "--no-enable-prefix-caching"]
     args += ["--skip-mm-profiling", "--worker-extension-cls", probe]
     env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ASCEND_VIT_SP_MIN_TOKENS": str(THRESHOLD)}
     env |= STOCK if stock else {}
