@@ -109,32 +109,12 @@ def test_a_fault_on_one_rank_drops_the_candidate_on_all(groups, fault):
         assert failure.endswith("on rank 1")
 
 
-def choose_with_one_slow_rank(group):
-    now, gelu = [0.0], reference.gelu
-
-    def taking(seconds):
-        return lambda x: now.append(now[-1] + seconds) or gelu(x)
-
-    uneven = Candidate("uneven", taking(3 if group.rank() == 1 else 1))
-    with (
-        patch.object(selfcheck, "perf_counter", lambda: now[-1]),
-        patch.object(reference, "gelu", taking(9)),
-        offering(uneven, Candidate("steady", taking(2))),
-    ):
-        return select("gelu", TOWER, CPU, group).chosen.name
-
-
-def test_a_candidate_is_as_slow_as_its_slowest_rank(groups):
-    assert groups.run(3, choose_with_one_slow_rank) == ["steady"] * 3
-
-
-@pytest.fixture
-def taking(monkeypatch):
-    """Makes an op take the given seconds, on a clock that only such ops move."""
+@contextmanager
+def own_clock():
+    """Gives a function that makes an op take the given seconds, on a clock that only such ops move."""
     now = [0.0]
-    monkeypatch.setattr(selfcheck, "perf_counter", lambda: now[-1])
 
-    def timed(op, seconds, decode_seconds=None):
+    def taking(op, seconds, decode_seconds=None):
         def run(*arguments):
             decoding = decode_seconds and len(arguments[1]) <= selfcheck.DECODE_ROWS
             now.append(now[-1] + (decode_seconds if decoding else seconds))
@@ -142,7 +122,28 @@ def taking(monkeypatch):
 
         return run
 
-    return timed
+    with patch.object(selfcheck, "perf_counter", lambda: now[-1]):
+        yield taking
+
+
+@pytest.fixture
+def taking():
+    with own_clock() as taking:
+        yield taking
+
+
+def choose_with_one_slow_rank(group):
+    gelu, seconds = reference.gelu, 3 if group.rank() == 1 else 1
+    with (
+        own_clock() as taking,
+        patch.object(reference, "gelu", taking(gelu, 9)),
+        offering(Candidate("uneven", taking(gelu, seconds)), Candidate("steady", taking(gelu, 2))),
+    ):
+        return select("gelu", TOWER, CPU, group).chosen.name
+
+
+def test_a_candidate_is_as_slow_as_its_slowest_rank(groups):
+    assert groups.run(3, choose_with_one_slow_rank) == ["steady"] * 3
 
 
 @pytest.mark.parametrize(("our_seconds", "chosen"), [(0.9, "vendor"), (0.8, "triton")])
