@@ -43,6 +43,7 @@ class Settings(BaseModel):
     patch_budget: int = Field(8192, ge=4)
     profile: str | None = None
     kernels: Annotated[dict[OpName, str], BeforeValidator(_parse_pins)] = {}
+    preprocess: bool = True
     log_plans: bool = False
     sp_min_tokens: int | None = Field(None, ge=1)
     portable_sampling: bool = False

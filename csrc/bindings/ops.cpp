@@ -280,6 +280,62 @@ void attention(const Tensor& query_tensor, const Tensor& key_tensor, const Tenso
   torch::stable::parallel_for(0, tasks.threads(), 1, [&](int64_t, int64_t) { set.kernels->attention(args, tasks); });
 }
 
+ResizeAxis resize_axis(const Argument& starts, const Argument& weights, int64_t shift, int64_t first, int64_t count) {
+  starts.require_type({ScalarType::Int});
+  weights.require_type({ScalarType::Short});
+  starts.require_shape("[size]", {kAny});
+  weights.require_shape("[size, taps]", {starts.size(0), kAny});
+  const int64_t size = starts.size(0), taps = weights.size(1);
+  require(!weights.empty() && (taps == 1 || taps % 2 == 0), weights.name(), " must have one tap or an even number");
+  require(starts.stride(0) == 1 && weights.stride(0) == taps && weights.stride(1) == 1, starts.name(), " and ",
+          weights.name(), " must be contiguous");
+  require(shift >= 1 && shift <= 22, "a shift must be from 1 to 22, got ", shift);
+  const std::span values(static_cast<const int32_t*>(starts.data()), size);
+  require(std::ranges::is_sorted(values) && values.front() >= first && values.back() - first < count, starts.name(),
+          " must ascend, inside the source");
+  return {values.data(), static_cast<const int16_t*>(weights.data()), size, taps, static_cast<int>(shift)};
+}
+
+// On the calling thread: media/cutting.py has a pool of its own, and holds the contract.
+void resize_patches(Tensor source_tensor, int64_t first_row, Tensor x_starts, Tensor x_weights, int64_t x_shift,
+                    Tensor y_starts, Tensor y_weights, int64_t y_shift, int64_t merge, Tensor out_tensor) {
+  const Argument source("source", source_tensor), out("out", out_tensor, Access::kWrite);
+  source.require_type({ScalarType::Byte});
+  out.require_type({ScalarType::Byte});
+  source.require_shape("[height, width, 3 or 4]", {kAny, kAny, kAny});
+  const int64_t height = source.size(0), width = source.size(1), pixel_size = source.size(2);
+  require(
+      (pixel_size == 3 || pixel_size == 4) && source.stride(2) == 1 && (width == 1 || source.stride(1) == pixel_size),
+      "source must have dense rows of 3 or 4 bytes a pixel");
+  require(first_row >= 0, "first_row must not be negative, got ", first_row);
+  const ResizeAxis across = resize_axis({"x_starts", x_starts}, {"x_weights", x_weights}, x_shift, 0, width);
+  const ResizeAxis down = resize_axis({"y_starts", y_starts}, {"y_weights", y_weights}, y_shift, first_row, height);
+
+  out.require_shape("[patches, 3, side, side]", {kAny, 3, kAny, kAny});
+  const int64_t side = out.size(2);
+  require(side > 0 && merge > 0 && merge <= across.size && across.size % (side * merge) == 0 &&
+              down.size % (side * merge) == 0,
+          "the resized picture must be whole tokens");
+  out.require_shape("[patches, 3, side, side]", {across.size / side * (down.size / side), 3, side, side});
+  require(side == 1 || (out.stride(2) == side && out.stride(3) == 1), "out must have dense patches");
+  out.require_apart_from(source);
+  active_set.load()->kernels->resize_into_patches({
+      .source = static_cast<const uint8_t*>(source.data()),
+      .height = height,
+      .width = width,
+      .pixel_size = pixel_size,
+      .row_stride = source.stride(0),
+      .first_row = first_row,
+      .across = across,
+      .down = down,
+      .out = static_cast<uint8_t*>(const_cast<void*>(out.data())),
+      .patch_stride = out.stride(0),
+      .channel_stride = out.stride(1),
+      .side = side,
+      .merge = merge,
+  });
+}
+
 }  // namespace
 
 #define MROPE_SETTINGS                                                                             \
@@ -296,6 +352,9 @@ STABLE_TORCH_LIBRARY(vllm_ascend_vit_cpu, library) {
   library.def(
       "attention(Tensor query, Tensor key, Tensor value, int[] query_lengths, int[] key_lengths, float scale, "
       "Tensor(a!) out) -> ()");
+  library.def(
+      "resize_into_patches(Tensor source, int first_row, Tensor x_starts, Tensor x_weights, int x_shift, "
+      "Tensor y_starts, Tensor y_weights, int y_shift, int merge, Tensor(a!) out) -> ()");
   library.def("instruction_sets() -> str[]");
   library.def("use_instruction_set(str name) -> str");
 }
@@ -308,6 +367,7 @@ STABLE_TORCH_LIBRARY_IMPL(vllm_ascend_vit_cpu, CPU, library) {
   library.impl("add_rms_norm", TORCH_BOX(&add_rms_norm));
   library.impl("gelu_", TORCH_BOX(&gelu));
   library.impl("attention", TORCH_BOX(&attention));
+  library.impl("resize_into_patches", TORCH_BOX(&resize_patches));
 }
 
 // These take no tensor, so there is no device to dispatch on.

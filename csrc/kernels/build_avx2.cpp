@@ -5,6 +5,7 @@
 VIT_BEGIN_TARGET("avx2,fma,f16c")
 #include "gelu.h"
 #include "layer_norm.h"
+#include "resize.h"
 #include "rotary.h"
 
 namespace vit {
@@ -49,9 +50,34 @@ struct Avx2 : Vectors<8> {
   }
 };
 
+struct Avx2Sums {
+  __m256i low, high;
+
+  explicit Avx2Sums(int32_t initial) : low(_mm256_set1_epi32(initial)), high(low) {}
+
+  void add(Bytes a, Bytes b, const int16_t* weights) {
+    int32_t both;
+    std::memcpy(&both, weights, sizeof both);
+    const __m256i pair = _mm256_set1_epi32(both);
+    const auto products = [&](__m128i zipped) { return _mm256_madd_epi16(_mm256_cvtepu8_epi16(zipped), pair); };
+    low = _mm256_add_epi32(low, products(_mm_unpacklo_epi8((__m128i)a, (__m128i)b)));
+    high = _mm256_add_epi32(high, products(_mm_unpackhi_epi8((__m128i)a, (__m128i)b)));
+  }
+
+  Bytes bytes(int shift) const {
+    const __m256i count = _mm256_set1_epi32(shift);
+    const __m256i shorts = _mm256_packs_epi32(_mm256_srav_epi32(low, count), _mm256_srav_epi32(high, count));
+    const __m128i mixed = _mm_packus_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256(shorts, 1));
+    return (Bytes)_mm_shuffle_epi32(mixed, _MM_SHUFFLE(3, 1, 2, 0));  // the packs work within each half
+  }
+};
+
 }  // namespace
 
-const Kernels kAvx2Kernels = {mrope<Avx2>, rotary_pack<Avx2>, add_layer_norm<Avx2>, gelu<Avx2>};
+void resize_into_patches_avx2(ResizeArgs args) { resize_into_patches<Avx2Sums>(args); }
+
+const Kernels kAvx2Kernels = {mrope<Avx2>, rotary_pack<Avx2>, add_layer_norm<Avx2>, gelu<Avx2>,
+                              resize_into_patches_avx2};
 
 }  // namespace vit
 VIT_END_TARGET

@@ -10,7 +10,8 @@ VIT_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,fma")
 
 namespace vit {
 
-const Kernels kAvx512Kernels = {mrope<Avx512>, rotary_pack<Avx512>, add_layer_norm<Avx512>, gelu<Avx512>};
+const Kernels kAvx512Kernels = {mrope<Avx512>, rotary_pack<Avx512>, add_layer_norm<Avx512>, gelu<Avx512>,
+                                resize_into_patches_avx2};
 
 }  // namespace vit
 VIT_END_TARGET

@@ -19,8 +19,8 @@ struct Avx512Bf16 : Avx512 {
 
 }  // namespace
 
-const Kernels kAvx512Bf16Kernels = {mrope<Avx512Bf16>, rotary_pack<Avx512Bf16>, add_layer_norm<Avx512Bf16>,
-                                    gelu<Avx512Bf16>, attention};
+const Kernels kAvx512Bf16Kernels = {mrope<Avx512Bf16>, rotary_pack<Avx512Bf16>,  add_layer_norm<Avx512Bf16>,
+                                    gelu<Avx512Bf16>,  resize_into_patches_avx2, attention};
 
 }  // namespace vit
 VIT_END_TARGET

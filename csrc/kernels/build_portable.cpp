@@ -5,6 +5,7 @@
 
 #include "gelu.h"
 #include "layer_norm.h"
+#include "resize.h"
 #include "rotary.h"
 
 namespace vit {
@@ -53,8 +54,52 @@ struct Portable : Vectors<4> {
   static float add_lanes(Floats x) { return (x[0] + x[1]) + (x[2] + x[3]); }
 };
 
+#ifdef __aarch64__
+struct PortableSums {
+  int32x4_t quarters[4];
+
+  explicit PortableSums(int32_t initial) { std::ranges::fill(quarters, vdupq_n_s32(initial)); }
+
+  void add(Bytes a, Bytes b, const int16_t* weights) {
+    add((uint8x16_t)a, weights[0]);
+    add((uint8x16_t)b, weights[1]);
+  }
+
+  void add(uint8x16_t line, int16_t weight) {
+    const int16x8_t low = (int16x8_t)vmovl_u8(vget_low_u8(line)), high = (int16x8_t)vmovl_high_u8(line);
+    quarters[0] = vmlal_n_s16(quarters[0], vget_low_s16(low), weight);
+    quarters[1] = vmlal_high_n_s16(quarters[1], low, weight);
+    quarters[2] = vmlal_n_s16(quarters[2], vget_low_s16(high), weight);
+    quarters[3] = vmlal_high_n_s16(quarters[3], high, weight);
+  }
+
+  Bytes bytes(int shift) const {
+    const auto shifted = [&](int i) { return vshlq_s32(quarters[i], vdupq_n_s32(-shift)); };
+    const auto half = [&](int i) { return vqmovn_high_s32(vqmovn_s32(shifted(i)), shifted(i + 1)); };
+    return (Bytes)vqmovun_high_s16(vqmovun_s16(half(0)), half(2));
+  }
+};
+#else
+struct PortableSums {
+  int32_t sums[kBlock];
+
+  explicit PortableSums(int32_t initial) { std::ranges::fill(sums, initial); }
+
+  void add(Bytes a, Bytes b, const int16_t* weights) {
+    for (int i = 0; i < kBlock; ++i) sums[i] += a[i] * weights[0] + b[i] * weights[1];
+  }
+
+  Bytes bytes(int shift) const {
+    Bytes result = {};
+    for (int i = 0; i < kBlock; ++i) result[i] = std::clamp(sums[i] >> shift, 0, 255);
+    return result;
+  }
+};
+#endif
+
 }  // namespace
 
-const Kernels kPortableKernels = {mrope<Portable>, rotary_pack<Portable>, add_layer_norm<Portable>, gelu<Portable>};
+const Kernels kPortableKernels = {mrope<Portable>, rotary_pack<Portable>, add_layer_norm<Portable>, gelu<Portable>,
+                                  resize_into_patches<PortableSums>};
 
 }  // namespace vit

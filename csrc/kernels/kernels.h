@@ -97,6 +97,31 @@ struct AttentionArgs {
   float scale;  // positive
 };
 
+// Output `i` is the sum of `taps` inputs from starts[i], times its weights, over 2^shift.
+struct ResizeAxis {
+  const int32_t* starts;   // ascending
+  const int16_t* weights;  // [size, taps]
+  int64_t size;
+  int64_t taps;  // even; or 1, which copies
+  int shift;
+};
+
+struct ResizeArgs {
+  const uint8_t* source;  // [height, width, pixel_size]; a fourth byte is ignored
+  int64_t height;
+  int64_t width;
+  int64_t pixel_size;
+  int64_t row_stride;
+  int64_t first_row;  // of the source, as `down` counts
+  ResizeAxis across;
+  ResizeAxis down;
+  uint8_t* out;  // [patches, 3, side * side]
+  int64_t patch_stride;
+  int64_t channel_stride;
+  int64_t side;
+  int64_t merge;
+};
+
 class AttentionTasks;
 
 // One build of the kernels. The element-wise ones do rows [begin, end).
@@ -105,11 +130,15 @@ struct Kernels {
   void (*rotary_pack)(const RotaryPackArgs&, int64_t begin, int64_t end);
   void (*add_layer_norm)(const AddLayerNormArgs&, int64_t begin, int64_t end);
   void (*gelu)(const GeluArgs&, int64_t begin, int64_t end);
+  void (*resize_into_patches)(ResizeArgs);
   // Takes tasks until none is left. Null where the instruction set has no bf16 dot product.
   void (*attention)(const AttentionArgs&, AttentionTasks&) = nullptr;
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels;
+
+// The AVX-512 builds use it too.
+void resize_into_patches_avx2(ResizeArgs);
 
 struct InstructionSet {
   const char* name;

@@ -1,5 +1,6 @@
 """Open a video or sound file with FFmpeg."""
 
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -12,3 +13,8 @@ _ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.
 def open_container(path: Path, **options: str) -> av.container.InputContainer:
     # An absolute path is never taken for a URL.
     return av.open(str(path.absolute()), "r", options=options, **_ANY_TAGS)
+
+
+def open_mp4(data: bytes) -> av.container.InputContainer:
+    """No other format is tried: a playlist would make FFmpeg fetch what it names."""
+    return av.open(BytesIO(data), "r", "mp4", **_ANY_TAGS)

@@ -1,6 +1,6 @@
 """Cut a batch into passes, and choose in each which frames are whole and which shared."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from heapq import heapreplace
 from itertools import accumulate
 from math import inf
@@ -27,10 +27,12 @@ _SHARED = -1
 _MIXED_TRIES = 2
 
 
-def plan_batch(grids: Sequence[Grid], cost: CostModel, patch_budget: int, mode: Mode = "auto") -> Plan:
+def plan_batch(
+    grids: Sequence[Grid], cost: CostModel, patch_budget: int, mode: Mode = "auto", skipped: Container[Frame] = ()
+) -> Plan:
     cost.shape.check(grids)
-    # Frames of like size share a pass, where they balance best.
-    frames = sorted(cost.shape.frames(grids), key=attrgetter("patches"), reverse=True)
+    frames = [frame for frame in cost.shape.frames(grids) if frame not in skipped]
+    frames.sort(key=attrgetter("patches"), reverse=True)  # frames of like size share a pass, where they balance best
     passes = []
     for batch in _batches(frames, cost.ranks, patch_budget):
         choice = _choose(batch, cost, patch_budget, mode)

@@ -15,7 +15,7 @@ from vllm_ascend_vit.planning.plan import Grid, Pass
 from vllm_ascend_vit.planning.windows import as_windows
 from vllm_ascend_vit.tower.attention import PassAttention
 from vllm_ascend_vit.tower.kernels import TowerKernels
-from vllm_ascend_vit.tower.parts import Parts
+from vllm_ascend_vit.tower.parts import Parts, Values
 from vllm_ascend_vit.tower.rows import token_rows
 from vllm_ascend_vit.tower.tiles import Tile, make_tiles
 
@@ -30,7 +30,7 @@ class Setup(NamedTuple):
     group: ProcessGroup | None
 
 
-def run_pass(setup: Setup, parts: Parts, plan: Pass, values: Tensor, grids: Sequence[Grid], result: Tensor) -> None:
+def run_pass(setup: Setup, parts: Parts, plan: Pass, values: Values, grids: Sequence[Grid], result: Tensor) -> None:
     """Fill the rows of `result` that belong to the pass's frames, on every rank."""
     shape, (me, ranks) = setup.cost.shape, rank_and_size(setup.group)
     most_tokens = max(map(plan.patches, range(ranks))) // shape.merge_unit

@@ -1,17 +1,20 @@
 """The host's layers, as the forward pass sees them."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from vllm_ascend_vit.planning.plan import Grid, Span
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from vllm_ascend_vit.media.compact import PatchBatch
+
+Values: TypeAlias = "Tensor | PatchBatch"
 Layer = Callable[["Tensor"], "Tensor"]
 
-Embed = Callable[["Tensor", Sequence[Grid], Sequence[Span]], tuple["Tensor", "Tensor"]]
-"""From the whole input, on any device, and its grids to some spans' patches and their `cos_sin`."""
+Embed = Callable[[Any, Sequence[Grid], Sequence[Span]], tuple["Tensor", "Tensor"]]
+"""From all the `Values`, on any device, and their grids to some spans' patches and their `cos_sin`."""
 
 
 class Norm(NamedTuple):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import isqrt
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,8 +14,8 @@ from vllm_ascend_vit.planning.plan import Grid, Span
 from vllm_ascend_vit.planning.shape import VisionShape
 from vllm_ascend_vit.tower.forward import Setup
 from vllm_ascend_vit.tower.geometry import geometry_of
-from vllm_ascend_vit.tower.parts import Embed, Layer
-from vllm_ascend_vit.tower.rows import patch_rows
+from vllm_ascend_vit.tower.parts import Embed, Layer, Values
+from vllm_ascend_vit.tower.rows import patch_rows, window_order
 
 
 def embed_pixels(visual: Any, position_table: Tensor | None, shape: VisionShape, setup: Setup) -> Embed:
@@ -22,13 +23,25 @@ def embed_pixels(visual: Any, position_table: Tensor | None, shape: VisionShape,
     normalize = getattr(visual, "input_norm", Tensor.to)  # vLLM 0.36 sends raw bytes and normalises them here
     table_side = 1 if position_table is None else isqrt(len(position_table))
 
-    def embed(pixels: Tensor, grids: Sequence[Grid], spans: Sequence[Span]) -> tuple[Tensor, Tensor]:
-        rows = upload(torch.from_numpy(patch_rows(spans, shape)), pixels.device)
-        patches = project(normalize(upload(pixels.index_select(0, rows), setup.device), setup.dtype))
+    def embed(pixels: Values, grids: Sequence[Grid], spans: Sequence[Span]) -> tuple[Tensor, Tensor]:
+        patches = project(normalize(_rows_on_device(pixels, spans, shape, setup), setup.dtype))
         place = geometry_of(spans, shape, table_side, setup.device)
         return patches if position_table is None else place.add_positions(patches, position_table), place.cos_sin
 
     return embed
+
+
+def _rows_on_device(pixels: Values, spans: Sequence[Span], shape: VisionShape, setup: Setup) -> Tensor:
+    if isinstance(pixels, Tensor):
+        rows = upload(torch.from_numpy(patch_rows(spans, shape)), pixels.device)
+        return upload(pixels.index_select(0, rows), setup.device)
+    wanted: list[tuple[int, slice | np.ndarray]] = [
+        (frame.first, window_order(frame.height, frame.width, shape.merge_size, shape.window_side)[start:stop])
+        if shape.window_side
+        else (frame.first, slice(start, stop))
+        for frame, start, stop in spans
+    ]
+    return pixels.rows(wanted, setup.device, setup.dtype)
 
 
 def _patch_embed(module: Any) -> Layer:

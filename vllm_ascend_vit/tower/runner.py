@@ -1,7 +1,7 @@
 """Plan a batch and run its passes."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import count
 from threading import RLock
@@ -14,8 +14,9 @@ from torch.distributed import ProcessGroup
 
 from vllm_ascend_vit.collectives import all_to_all_3d, rank_and_size
 from vllm_ascend_vit.devices import device_for
+from vllm_ascend_vit.media.compact import PatchBatch
 from vllm_ascend_vit.planning.cost import CostModel
-from vllm_ascend_vit.planning.plan import Grid, Plan, rank_share
+from vllm_ascend_vit.planning.plan import Frame, Grid, Plan, rank_share
 from vllm_ascend_vit.planning.planner import patch_limit, plan_batch
 from vllm_ascend_vit.planning.profile import load_profile
 from vllm_ascend_vit.planning.shape import TowerShape
@@ -24,7 +25,7 @@ from vllm_ascend_vit.tower.agreement import checksum, require_agreement
 from vllm_ascend_vit.tower.forward import Setup, run_pass
 from vllm_ascend_vit.tower.kernels import TowerKernels
 from vllm_ascend_vit.tower.memory import peak_bytes
-from vllm_ascend_vit.tower.parts import Parts
+from vllm_ascend_vit.tower.parts import Parts, Values
 
 logger = logging.getLogger(__name__)
 
@@ -93,8 +94,8 @@ class Runner:
             self._setups[device, dtype] = Setup(device, dtype, cost, kernels, self._group)
         return self._setups[device, dtype]
 
-    def plan(self, setup: Setup, grids: Sequence[Grid]) -> Plan:
-        return plan_batch(grids, setup.cost, self.settings.patch_budget, self.settings.plan)
+    def plan(self, setup: Setup, grids: Sequence[Grid], skipped: Container[Frame] = ()) -> Plan:
+        return plan_batch(grids, setup.cost, self.settings.patch_budget, self.settings.plan, skipped)
 
     def peak_bytes(self, setup: Setup, batch_patches: int) -> int:
         """The most that any batch of up to this size needs on a rank, beyond its input and result."""
@@ -102,7 +103,7 @@ class Runner:
 
     @torch.no_grad()
     def __call__(
-        self, setup: Setup, parts: Parts, values: Tensor, given_grids: Grids, dtype: torch.dtype | None = None
+        self, setup: Setup, parts: Parts, values: Values, given_grids: Grids, dtype: torch.dtype | None = None
     ) -> Tensor:
         """[patches / merge unit, all taps' columns], in input order, on every rank. By default in the setup's dtype."""
         shape, budget, mode = self.shape, self.settings.patch_budget, self.settings.plan
@@ -116,7 +117,9 @@ class Runner:
         grids, size = given.tolist(), list(values.shape)
         facts = {shape.grids_name: grids, f"{shape.input_name}' shape": size, "plan": mode, "patch budget": budget}
         facts |= {"the number of blocks": len(parts.blocks), "the blocks that are read": [t.block for t in parts.taps]}
-        if self.compares_values:
+        if isinstance(values, PatchBatch):
+            facts["the frames that repeat"] = values.repeats
+        elif self.compares_values:
             facts[f"the checksum of {shape.input_name}"] = checksum(values)
         self.agree(facts, setup.device)
 
@@ -126,7 +129,8 @@ class Runner:
         shape.check(grids)
         if size != (expected := shape.input_size(grids)):
             raise ValueError(f"{shape.input_name} has shape {size}, but {shape.grids_name} describes {expected}")
-        plan, patches = self.plan(setup, grids), sum(map(shape.patches, grids))
+        repeats = _repeated_frames(values, shape, grids)
+        plan, patches = self.plan(setup, grids, repeats), sum(map(shape.patches, grids))
         if self.settings.log_plans:
             self._log(plan, patches)
 
@@ -135,12 +139,26 @@ class Runner:
         with torch.autocast(setup.device.type, enabled=False):
             for one in plan:
                 run_pass(setup, parts, one, values, grids, result)
+        for repeat, original in repeats.items():
+            _tokens_of(repeat, shape, result).copy_(_tokens_of(original, shape, result))
         return result
 
     def _log(self, plan: Plan, patches: int) -> None:
         whole, shared = rank_share(plan, self.rank)
         message = "vllm-ascend-vit: rank %d of %d ran %d of %d patches (%d shared, %d whole)"
         logger.info(message, self.rank, self.ranks, whole + shared, patches, shared, whole)
+
+
+def _repeated_frames(values: Values, shape: TowerShape, grids: Sequence[Grid]) -> dict[Frame, Frame]:
+    """A frame's tokens depend on nothing but its own pixels."""
+    if not isinstance(values, PatchBatch):
+        return {}
+    frames = shape.frames(grids)
+    return {frames[repeat]: frames[original] for repeat, original in values.repeats.items()}
+
+
+def _tokens_of(frame: Frame, shape: TowerShape, result: Tensor) -> Tensor:
+    return result.narrow(0, frame.first // shape.merge_unit, frame.patches // shape.merge_unit)
 
 
 def _require_taps_to_fit(parts: Parts) -> None:

@@ -15,7 +15,7 @@ from vllm_ascend_vit.tower.agreement import require_agreement
 from vllm_ascend_vit.validation import describe_error
 
 _ROLL_CALL_SECONDS = 300
-_MAY_DIFFER = ("log_plans", "profile")  # a tower compares the profile's contents, not its path
+_MAY_DIFFER = ("log_plans", "preprocess", "profile")  # a tower compares the profile's contents, not its path
 
 
 class StandAside(Exception):

@@ -17,6 +17,12 @@ def extend(base: Any, text_only: bool) -> type:
                 super().__init__(vllm_config=vllm_config, prefix=prefix)
             self.takeover = takeover
 
+        if not text_only:
+            takes_compact_patches = True
+
+            def embed_multimodal(self, **inputs: Any) -> Any:
+                return super().embed_multimodal(**self.takeover.as_stock_inputs(inputs))
+
         def load_weights(self, *arguments: Any, **options: Any) -> Any:
             self.takeover.expect_new_weights()
             return super().load_weights(*arguments, **options)

@@ -24,6 +24,9 @@ _HOMES = _TOWER_NEEDS | {
     "GemmaRMSNorm": "vllm.model_executor.layers.layernorm",
     "MRotaryEmbedding": "vllm.model_executor.layers.rotary_embedding",
     "RotaryEmbedding": "vllm.model_executor.layers.rotary_embedding",
+    "RENDERER_REGISTRY": "vllm.renderers.registry",
+    "VIDEO_LOADER_REGISTRY": "vllm.multimodal.video",
+    "get_model_architecture": "vllm.model_executor.model_loader",
 }
 
 # Qwen3-Omni's module builds its towers' layers from these, and never asks for `data` mode.
@@ -66,6 +69,11 @@ def tower_configs(vllm_config: Any) -> dict[str, Any]:
 def sends_raw_bytes(vllm_config: Any) -> bool:
     """Whether pixels reach the tower as uint8, to be normalised there."""
     return bool(getattr(vllm_config.model_config.multimodal_config, "mm_device_do_normalize", False))
+
+
+def opencv_loader() -> Any:
+    moved = find_spec("vllm.multimodal.video_decoders") is not None
+    return import_module(f"vllm.multimodal.{'video_decoders.opencv' if moved else 'video'}").OpenCVVideoBackendMixin
 
 
 def offloads_around_forward() -> bool:

@@ -2,13 +2,14 @@
 
 import os
 from dataclasses import dataclass
+from multiprocessing import parent_process
 from typing import Any
 
 from vllm import ModelRegistry
 
 from vllm_ascend_vit import PREFIX, __version__
-from vllm_ascend_vit.hosts.vllm import probes
-from vllm_ascend_vit.hosts.vllm.report import Outcome, report
+from vllm_ascend_vit.hosts.vllm import preprocessing, probes
+from vllm_ascend_vit.hosts.vllm.report import PREPROCESSING, Outcome, report
 from vllm_ascend_vit.models import FAMILIES
 from vllm_ascend_vit.settings import VARIABLES, settings
 from vllm_ascend_vit.validation import describe_error
@@ -57,3 +58,9 @@ def install() -> None:
     for architecture, entry in ModelRegistry.models.items():
         models[architecture] = entry
     ModelRegistry.models = models
+    if settings().preprocess:
+        try:
+            preprocessing.install()
+        except Exception as error:  # a changed vLLM can raise anything
+            aside = Outcome.aside(f"loading it {describe_error(error)}")
+            report({PREPROCESSING: aside}, warns=parent_process() is None, sums_up=False)

@@ -9,6 +9,7 @@ from vllm_ascend_vit.settings import settings
 logger = logging.getLogger(__name__)
 
 TOWER, AUDIO_ENCODER, MROPE, PREFILL = "tower", "audio encoder", "mrope", "prefill"
+PREPROCESSING = "preprocessing"
 
 
 class Outcome(NamedTuple):
@@ -30,9 +31,12 @@ def report(outcomes: dict[str, Outcome], warns: bool = True, sums_up: bool = Tru
     for message in aside if warns else ():
         logger.warning("vllm-ascend-vit keeps %s", message)
     if sums_up:
-        in_order = sorted(outcomes.items(), key=lambda item: item[0] == PREFILL)
-        parts = [f"{'our' if one.ours else 'stock'} {part} ({one.detail})" for part, one in in_order]
-        logger.info("vllm-ascend-vit %s: %s", _state(outcomes), ", ".join(parts))
+        logger.info("vllm-ascend-vit %s: %s", _state(outcomes), listing(outcomes))
+
+
+def listing(outcomes: dict[str, Outcome]) -> str:
+    in_order = sorted(outcomes.items(), key=lambda item: item[0] == PREFILL)
+    return ", ".join(f"{'our' if one.ours else 'stock'} {part} ({one.detail})" for part, one in in_order)
 
 
 def _state(outcomes: dict[str, Outcome]) -> str:

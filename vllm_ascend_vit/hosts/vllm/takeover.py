@@ -20,10 +20,12 @@ from vllm_ascend_vit.hosts.vllm.attention_comparison import adopt_mrope
 from vllm_ascend_vit.hosts.vllm.consensus import StandAside, roll_call, together
 from vllm_ascend_vit.hosts.vllm.flash import loaded_flash
 from vllm_ascend_vit.hosts.vllm.obstacles import tower_obstacle
+from vllm_ascend_vit.hosts.vllm.preprocessing.arrival import reaches_tower_untouched, stock_inputs
 from vllm_ascend_vit.hosts.vllm.report import MROPE, PREFILL, TOWER, Outcome, report
 from vllm_ascend_vit.hosts.vllm.tower import Tower, WorstCase, towers_of
 from vllm_ascend_vit.hosts.vllm.tower_comparison import compare_tower
 from vllm_ascend_vit.hosts.vllm.whole_weights import ask_for_whole_weights
+from vllm_ascend_vit.models.family import VISION
 from vllm_ascend_vit.settings import settings
 from vllm_ascend_vit.validation import describe_error
 
@@ -40,7 +42,7 @@ class Takeover:
         self._model: Any = None
         self._worst_case: WorstCase | None = None
         self._waiting = ExitStack()
-        self._has_placeholder_weights = False
+        self._has_placeholder_weights = self._tower_unpacks = False
 
     @contextmanager
     def building(self, model: Any) -> Iterator[None]:
@@ -117,9 +119,14 @@ class Takeover:
             if obstacle := tower.setup.kernels.obstacle(module.device):
                 raise StandAside(obstacle)
         self._has_placeholder_weights |= not compare_tower(self._model, tower, self._config)
+        if name == TOWER:
+            self._tower_unpacks = reaches_tower_untouched(self._model, module, tower.runner.shape.patch_values)
         self.towers[name] = tower
         tower.install(self._worst_case)
         return Outcome(True, f"{tower.runner.ranks} rank(s), {tower.setup.kernels}")
+
+    def as_stock_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        return stock_inputs(inputs, getattr(self._model, VISION, None), self._tower_unpacks and TOWER in self.towers)
 
     def expect_new_weights(self) -> None:
         """Placeholder weights can hide a difference, so the towers are compared again on the first real ones."""

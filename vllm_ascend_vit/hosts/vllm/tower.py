@@ -11,6 +11,7 @@ from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 
 from vllm_ascend_vit.hosts.vllm import probes
+from vllm_ascend_vit.hosts.vllm.preprocessing.arrival import carried_by
 from vllm_ascend_vit.hosts.vllm.report import AUDIO_ENCODER, TOWER
 from vllm_ascend_vit.models import describe, shape_from_config
 from vllm_ascend_vit.models.family import AUDIO, VISION
@@ -87,7 +88,7 @@ class Tower:
             setup = setup._replace(group=get_tp_group().device_group)
         elif cost.ranks > 1:
             setup = setup._replace(group=None, cost=CostModel(cost.shape, cost.profile, 1, cost.item_size))
-        return runner(setup, describe(self.module, Layers(setup)), values, grids)
+        return runner(setup, describe(self.module, Layers(setup)), carried_by(values), grids)
 
     def worst_case_bytes(self, tokens: int, input_item_size: int) -> int:
         """For a batch of this many tokens, with its input and result."""

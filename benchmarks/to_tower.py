@@ -1,0 +1,148 @@
+"""From a request's first byte to the tower's call, through `vllm serve -tp 2`, with Qwen3-VL's pixel limits."""
+
+import json
+import shlex
+import sys
+from base64 import b64encode
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cache, partial
+from http.client import HTTPConnection
+from pathlib import Path
+from statistics import geometric_mean
+from tempfile import TemporaryDirectory
+from time import monotonic, sleep
+from typing import Annotated
+
+import numpy as np
+import typer
+from rich.table import Table
+
+from benchmarks.request_media import film, page, photo
+from benchmarks.served import SPIN_SECONDS, seeds
+from tests.support.checkpoints import make_config, make_processor
+from vllm_ascend_vit.cli.options import duration, number_columns, results
+from vllm_ascend_vit.tools.chat import chat_request
+from vllm_ascend_vit.tools.measuring.harness import take_turns
+from vllm_ascend_vit.tools.server import STOCK, Server, serve
+
+Files = Callable[[np.random.Generator], list[bytes]]
+
+MAIN: dict[str, Files] = {
+    "1080p JPEG": lambda rng: [photo(rng, 1920, 1080)],
+    "1440p PNG": lambda rng: [photo(rng, 2560, 1440, "png")],
+    "12 MP JPEG": lambda rng: [photo(rng, 4032, 3024)],
+    "six pages": lambda rng: [page(rng) for _ in range(6)],
+    "8 s of 720p": lambda rng: [film(rng, 1280, 720, 8)],
+}
+SMALL: dict[str, Files] = {"224x224 JPEG": lambda rng: [photo(rng, 224, 224)], "text only": lambda _: []}
+UNTUNED: dict[str, Files] = {
+    "1170x2532 screenshot": lambda rng: [page(rng, 1170, 2532)],
+    "1500x1000 WebP": lambda rng: [photo(rng, 1500, 1000, "webp")],
+    "24 MP JPEG": lambda rng: [photo(rng, 6000, 4000)],
+    "sixteen 640x480 JPEGs": lambda rng: [photo(rng, 640, 480) for _ in range(16)],
+    "20 s of 1080p": lambda rng: [film(rng, 1920, 1080, 20)],
+    "6 s of 480p H.265": lambda rng: [film(rng, 854, 480, 6, "libx265")],
+}
+AT_ONCE, IN_A_BURST = 16, 64
+
+
+def write_model(folder: Path) -> None:
+    processor = make_processor()
+    processor.image_processor.size = {"shortest_edge": 2**16, "longest_edge": 2**24}
+    processor.video_processor.size = {"shortest_edge": 2**12, "longest_edge": 3 * 2**23}
+    text = {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 2**15}
+    config = make_config(processor.tokenizer, text=text, vision={"depth": 1, "deepstack_visual_indexes": [0]})
+    config.architectures = ["Qwen3VLForConditionalGeneration"]
+    for part in (config, processor, processor.image_processor, processor.video_processor):
+        part.save_pretrained(folder)
+
+
+def body_for(files: list[bytes]) -> bytes:
+    """No cache may answer. vLLM hashes a picture's file, so that gets new bytes at its end, which no decoder reads."""
+    seed = next(seeds)
+    request = chat_request(f"{seed}: what is this?", max_tokens=1)
+    for data in files:
+        kind, media_type = ("video_url", "video/mp4") if data[4:8] == b"ftyp" else ("image_url", "image/any")
+        unique = data + b"\0\0\0\x10free" + seed.to_bytes(8, "big")
+        url = f"data:{media_type};base64,{b64encode(unique).decode()}"
+        request["messages"][0]["content"].append({"type": kind, kind: {"url": url}})
+    return json.dumps(request).encode()
+
+
+def send(server: Server, body: bytes) -> None:
+    connection = HTTPConnection(server.url.removeprefix("http://"))
+    connection.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
+    with connection.getresponse() as reply:
+        if reply.status != 200:
+            raise RuntimeError(f"{reply.read()[:500]!r}\n{server.log[-5000:]}")
+
+
+def seconds_to_tower(server: Server, files: list[bytes]) -> float:
+    body = body_for(files)
+    server.post("/reset_mm_cache")  # vLLM 0.23 hashes a video's pixels
+    server.post("/reset_encoder_cache")
+    server.post("/collective_rpc", method="first_call")
+    sleep(SPIN_SECONDS)
+    start = monotonic()
+    send(server, body)
+    return max(map(float, server.post("/collective_rpc", method="first_call")["results"])) - start
+
+
+def seconds_a_request(server: Server, files: list[bytes]) -> float:
+    bodies = [body_for(files) for _ in range(IN_A_BURST)]
+    server.post("/reset_mm_cache")
+    sleep(SPIN_SECONDS)
+    start = monotonic()
+    with ThreadPoolExecutor(AT_ONCE) as clients:
+        list(clients.map(partial(send, server), bodies))
+    return (monotonic() - start) / IN_A_BURST
+
+
+def main(
+    python: Annotated[Path, typer.Option(help="That of the environment to serve in.")] = Path(sys.executable),
+    rounds: int = 7,
+    untuned: bool = True,
+    flags: Annotated[list[str] | None, typer.Option(help="Adds a stock server with these arguments.")] = None,
+) -> None:
+    arguments = ["--load-format", "dummy", "--dtype", "bfloat16", "--skip-mm-profiling", "--max-num-seqs", AT_ONCE]
+    arguments += ["--max-model-len", 2**15, "--max-num-batched-tokens", 2**15, "--kv-cache-memory-bytes", 2**27]
+    arguments += ["--worker-extension-cls", "benchmarks.stopwatch.Stopwatch"]
+    env = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(Path(__file__).parents[1]), "TORCH_COMPILE_DISABLE": "1"}
+    sides = {"ours": ({"VLLM_ASCEND_VIT_ENABLE": "required"}, ""), "stock": (STOCK, "")}
+    sides |= {one: (STOCK, one) for one in flags or ()}
+    with TemporaryDirectory() as folder, ExitStack() as stack:
+        write_model(Path(folder))
+        start = partial(serve, folder, python=python.absolute(), tp=2)
+        servers = {
+            name: stack.enter_context(start(env=env | switch, args=[*arguments, *shlex.split(more)]))
+            for name, (switch, more) in sides.items()
+        }
+        for server in servers.values():
+            server.post("/collective_rpc", method="hollow_out")
+        _compare(servers, MAIN | SMALL | (UNTUNED if untuned else {}), rounds)
+
+
+def _compare(servers: dict[str, Server], inputs: dict[str, Files], rounds: int) -> None:
+    ours, *peers = servers
+    headings = [ours, "spread", *(cell for peer in peers for cell in (peer, "spread", "over ours"))]
+    table, ratios = Table("", *number_columns(*headings), box=None), {}
+    files_of = cache(lambda name: inputs[name](np.random.default_rng(0)))
+    work = [(name, seconds_to_tower, name) for name in inputs]
+    for label, measure, name in [*work, (f"1080p JPEG, each of {AT_ONCE} at once", seconds_a_request, "1080p JPEG")]:
+        calls = {side: partial(measure, server, files_of(name)) for side, server in servers.items()}
+        take_turns(calls, 1)
+        timings = take_turns(calls, rounds)
+        cells = {side: [duration(one.median), f"{one.spread:.0%}"] for side, one in timings.items()}
+        for peer in peers:
+            ratios[label, peer] = timings[peer].median / timings[ours].median
+            cells[peer].append(f"{ratios[label, peer]:.2f}x")
+        table.add_row(label, *(cell for side in servers for cell in cells[side]))
+    results.print(table)
+    for peer in peers:
+        results.print(f"{peer}: geometric mean of the first five {geometric_mean(ratios[n, peer] for n in MAIN):.2f}x")
+
+
+if __name__ == "__main__":
+    typer.run(main)
