@@ -36,8 +36,9 @@ endif
 test-serving: env env-vllm023
 	$(BIN)/python -m pytest tests/serving
 
-test-commands: env
+test-commands: env env-vllm023
 	$(BIN)/python -m pytest tests/cli
+	.venv-vllm023/bin/python -m pytest tests/preprocessing
 
 test-rest: env
 	$(BIN)/python -m pytest --ignore=tests/serving --ignore=tests/cli

@@ -36,12 +36,14 @@ def _saved(picture: Image.Image, kind: str) -> bytes:
 
 
 def film(rng: np.random.Generator, width: int, height: int, seconds: int, codec: str = "libx264") -> bytes:
-    """A pan at 30 pictures a second, with the encoder's usual structure."""
+    """A pan with flickering grain: 30 pictures a second at a streaming bit rate, in the encoder's usual structure."""
     buffer, view = BytesIO(), scene(rng, width + 60 * seconds, height)
     with av.open(buffer, "w", "mp4") as file:
-        options = {"preset": "veryfast", "x265-params": "log-level=none"}
-        stream = file.add_stream(codec, 30, options, width=width, height=height)
+        options = {"preset": "veryfast"} if codec == "libx264" else {"cpu-used": "5"}
+        stream = file.add_stream(codec, 30, options, width=width, height=height, bit_rate=3 * width * height)
+        grain = rng.integers(3, size=(height + 30, width, 3), dtype=np.uint8)
         for left in range(0, 60 * seconds, 2):
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(view[:, left : left + width].copy())))
+            picture = view[:, left : left + width] + grain[rng.integers(30) :][:height]
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(picture)))
         file.mux(stream.encode())
     return buffer.getvalue()

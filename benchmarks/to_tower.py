@@ -43,7 +43,7 @@ UNTUNED: dict[str, Files] = {
     "24 MP JPEG": lambda rng: [photo(rng, 6000, 4000)],
     "sixteen 640x480 JPEGs": lambda rng: [photo(rng, 640, 480) for _ in range(16)],
     "20 s of 1080p": lambda rng: [film(rng, 1920, 1080, 20)],
-    "6 s of 480p H.265": lambda rng: [film(rng, 854, 480, 6, "libx265")],
+    "6 s of 480p VP9": lambda rng: [film(rng, 854, 480, 6, "libvpx-vp9")],
 }
 AT_ONCE, IN_A_BURST = 16, 64
 

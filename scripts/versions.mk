@@ -13,6 +13,7 @@ endif
 
 test-version: env $(VERSION_ENV)/.package ## Compare a two-rank server with stock on VLLM=X.Y.Z; WITH adds pins, PYTHON picks one
 	TEST_VLLM=$(VLLM) $(BIN)/python -m pytest tests/serving/check_version.py $(ARGS)
+	$(VERSION_ENV)/bin/python -m pytest tests/preprocessing $(ARGS)
 
 $(VERSION_ENV)/.requirements: requirements/common.in requirements/gpu-only.txt tests/stand_in/pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)

@@ -102,7 +102,7 @@ struct ResizeAxis {
   const int32_t* starts;   // ascending
   const int16_t* weights;  // [size, taps]
   int64_t size;
-  int64_t taps;  // even; or 1, which copies
+  int64_t taps;  // even; or 1, for an axis that is left as it is
   int shift;
 };
 

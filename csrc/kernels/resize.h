@@ -83,18 +83,31 @@ void resize_across(const ResizeArgs& args, const Bytes* columns, int64_t blocks,
   }
 }
 
-// Patches lie token by token, and row by row inside each token. Side is a constant where that makes a copy one move.
+// One row whose width stays, as most do that come from a screen or a camera.
+template <int PixelSize>
+void split_channels(const uint8_t* row, int64_t blocks, Line* lines) {
+  for (int64_t block = 0; block < blocks; ++block, row += kBlock * PixelSize) {
+    uint8_t channels[PixelSize][kBlock];
+    VIT_PRAGMA(GCC unroll 1)  // as a loop it becomes shuffles
+    for (int i = 0; i < kBlock; ++i) {
+      for (int c = 0; c < PixelSize; ++c) channels[c][i] = row[i * PixelSize + c];
+    }
+    std::memcpy(lines + block, channels, sizeof(Line));
+  }
+}
+
+// From [side, channels, plane_size]. Patches lie token by token, and row by row inside each token.
+// Side is a constant where that makes a copy one move.
 template <class Side>
-void cut_row(const ResizeArgs& args, Side side, int64_t y, const uint8_t* planes, int64_t plane_size) {
-  const int64_t merge = args.merge, patches_across = args.across.size / side, patch_row = y / side;
-  const int64_t first = patch_row / merge * merge * patches_across + patch_row % merge * merge;
-  for (int64_t token = 0; token * merge < patches_across; ++token) {
-    for (int64_t i = 0; i < merge; ++i) {
-      uint8_t* to = args.out + (first + token * merge * merge + i) * args.patch_stride + y % side * side;
-      const uint8_t* from = planes + (token * merge + i) * side;
-      VIT_UNROLLED_FOR (int c = 0; c < kChannels; ++c) {
-        std::memcpy(to + c * args.channel_stride, from + c * plane_size, side);
-      }
+void cut_patches(const ResizeArgs& args, Side side, int64_t patch_row, const uint8_t* planes, int64_t plane_size) {
+  const int64_t merge = args.merge, across = args.across.size / side;
+  const int64_t first = patch_row / merge * merge * across + patch_row % merge * merge;
+  for (int64_t x = 0; x < across; ++x) {
+    uint8_t* patch = args.out + (first + x / merge * merge * merge + x % merge) * args.patch_stride;
+    for (int c = 0; c < kChannels; ++c) {
+      uint8_t* to = patch + c * args.channel_stride;
+      const uint8_t* from = planes + c * plane_size + x * side;
+      for (int64_t y = 0; y < side; ++y) std::memcpy(to + y * side, from + y * kChannels * plane_size, side);
     }
   }
 }
@@ -105,24 +118,36 @@ VIT_KERNEL void resize_into_patches(const ResizeArgs args) {
   const int64_t ring_rows = (taps + 2 * kBlock - 1) / kBlock * kBlock;
   // Taps past the picture's edge have no weight, but are read.
   const int64_t column_count = (args.width + args.across.taps) * args.pixel_size;
-  Bytes* const columns = thread_scratch<Bytes>(column_count + (ring_rows + 1) * blocks * kChannels + taps);
+  Bytes* const columns = thread_scratch<Bytes>(column_count + (ring_rows + args.side) * blocks * kChannels + taps);
   Bytes* const planes = columns + column_count;
-  Line* const ring = reinterpret_cast<Line*>(planes + blocks * kChannels);
+  Line* const ring = reinterpret_cast<Line*>(planes + args.side * blocks * kChannels);
   const Line** const lines = reinterpret_cast<const Line**>(ring + ring_rows * blocks);
 
+  const bool keeps_width = args.across.taps == 1 && args.width == blocks * kBlock && args.width == args.across.size;
   int64_t ready = 0;
   for (int64_t y = 0; y < args.down.size; ++y) {
     const int64_t top = args.down.starts[y] - args.first_row;
-    for (; ready < std::min(top + taps, args.height); ready += kBlock) {
-      read_columns(args, ready, columns);
-      resize_across<B>(args, columns, blocks, ring + ready % ring_rows * blocks);
+    while (ready < std::min(top + taps, args.height)) {
+      Line* const next = ring + ready % ring_rows * blocks;
+      if (keeps_width) {
+        const uint8_t* row = args.source + ready++ * args.row_stride;
+        args.pixel_size == 3 ? split_channels<3>(row, blocks, next) : split_channels<4>(row, blocks, next);
+      } else {
+        read_columns(args, ready, columns);
+        resize_across<B>(args, columns, blocks, next);
+        ready += kBlock;
+      }
     }
     for (int64_t tap = 0; tap < taps; ++tap) lines[tap] = ring + (top + tap) % ring_rows * blocks;
+    Bytes* const row = planes + y % args.side * kChannels * blocks;
     for (int64_t block = 0; block < blocks; ++block) {
       const Line line = blend<B>(args.down, y, [&](int64_t tap) { return lines[tap][block].channels; });
-      VIT_UNROLLED_FOR (int c = 0; c < kChannels; ++c) planes[c * blocks + block] = line.channels[c];
+      VIT_UNROLLED_FOR (int c = 0; c < kChannels; ++c) row[c * blocks + block] = line.channels[c];
     }
-    const auto cut = [&](auto side) { cut_row(args, side, y, reinterpret_cast<uint8_t*>(planes), blocks * kBlock); };
+    if ((y + 1) % args.side) continue;
+    const auto cut = [&](auto side) {
+      cut_patches(args, side, y / side, reinterpret_cast<uint8_t*>(planes), blocks * kBlock);
+    };
     args.side == 16   ? cut(std::integral_constant<int64_t, 16>())
     : args.side == 14 ? cut(std::integral_constant<int64_t, 14>())
                       : cut(args.side);

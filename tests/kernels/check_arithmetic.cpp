@@ -1,4 +1,5 @@
-// Checks the element-wise kernels against double, without torch, so that it runs on emulated CPUs.
+// Checks the element-wise kernels against double, and the resize against plain integers. It needs no torch, so
+// that it runs on emulated CPUs.
 // Usage: check_arithmetic INSTRUCTION_SET, where that is the best set that the CPU should report.
 #include <algorithm>
 #include <cmath>
@@ -190,6 +191,53 @@ double gelu_error(const vit::Kernels& kernels, Format format, int64_t width) {
   return x.error(0, exact);
 }
 
+// Random weights, large enough to saturate at both ends.
+struct RandomAxis {
+  std::vector<int32_t> starts;
+  std::vector<int16_t> weights;
+  int64_t inputs, taps;
+
+  RandomAxis(std::mt19937& random, int64_t inputs, int64_t size, int64_t taps) : inputs(inputs), taps(taps) {
+    for (int64_t i = 0; i < size; ++i) {
+      starts.push_back(i * inputs / size);
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        const int weight = taps == 1 ? 1 << 13 : static_cast<int>(random() % 16000) - 6000;
+        weights.push_back(starts[i] + tap < inputs ? weight : 0);
+      }
+    }
+  }
+
+  vit::ResizeAxis view() const { return {starts.data(), weights.data(), std::ssize(starts), taps, 13}; }
+
+  template <class At>
+  int resized(int64_t i, At input) const {
+    int sum = 1 << 12;
+    for (int64_t tap = 0; tap < taps && starts[i] + tap < inputs; ++tap) {
+      sum += weights[i * taps + tap] * input(starts[i] + tap);
+    }
+    return std::clamp(sum >> 13, 0, 255);
+  }
+};
+
+int64_t wrong_resized_bytes(const vit::Kernels& kernels, int64_t side, int64_t pixel_size, int64_t taps) {
+  std::mt19937 random(taps);
+  const int64_t out_width = 3 * side, width = taps == 1 ? out_width : 11 * taps + 1, height = 37;
+  const RandomAxis across(random, width, out_width, taps), down(random, height, 2 * side, 6);
+  std::vector<uint8_t> source(height * width * pixel_size), out(6 * 3 * side * side);
+  std::ranges::generate(source, std::ref(random));
+  kernels.resize_into_patches({source.data(), height, width, pixel_size, width * pixel_size, 0, across.view(),
+                               down.view(), out.data(), 3 * side * side, side * side, side, 1});
+  int64_t wrong = 0;
+  for (int64_t i = 0; i < std::ssize(out); ++i) {
+    const int64_t patch = i / (3 * side * side), channel = i / (side * side) % 3;
+    wrong += out[i] != down.resized(patch / 3 * side + i / side % side, [&](int64_t y) {
+      return across.resized(patch % 3 * side + i % side,
+                            [&](int64_t x) { return source[(y * width + x) * pixel_size + channel]; });
+    });
+  }
+  return wrong;
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -212,5 +260,12 @@ int main(int argc, char** argv) {
       passed &= worst <= 1;
     }
   }
-  return !passed;
+  int64_t wrong = 0;
+  for (int64_t side : {5, 14, 16}) {
+    for (int64_t taps : {1, 4, 10}) {
+      wrong += wrong_resized_bytes(*set.kernels, side, 3, taps) + wrong_resized_bytes(*set.kernels, side, 4, taps);
+    }
+  }
+  std::printf("%s resize_into_patches: %ld wrong bytes%s\n", set.name, wrong, wrong ? " FAILED" : "");
+  return !passed || wrong;
 }

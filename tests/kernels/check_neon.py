@@ -20,6 +20,11 @@ def main():
             print(f"{kernel} {element}: {vector} NEON products, {scalar} scalar products, {inserts} lane inserts")
             if scalar or inserts or not vector:
                 sys.exit(f"{kernel} is not vectorised for {element}")
+    resize = "".join(body for header, _, body in functions if "::resize_into_patches<" in header)
+    for instruction in ("smlal", "zip1", "ld3", "ld4"):
+        print(f"resize_into_patches: {resize.count(instruction)} {instruction}")
+        if instruction not in resize:
+            sys.exit("resize_into_patches is not vectorised")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from tests.kernels.support import (
     scattered,
     using,
 )
+from vllm_ascend_vit.media.resampling import bicubic_axis
 
 each_instruction_set = pytest.mark.parametrize("name", INSTRUCTION_SETS)
 gaps = st.sampled_from([0, 1, 5])
@@ -157,3 +158,28 @@ def test_a_written_tensor_is_refused_exactly_when_it_shares_memory(data):
             ops.mrope_(*args)
     else:
         ops.mrope_(*args)
+
+
+@each_instruction_set
+@seeded(150)
+def test_resize_into_patches_is_torchs_resize_exactly(name, data):
+    side, merge = data.draw(st.sampled_from([2, 5, 14, 16])), data.draw(st.integers(1, 3))
+    down, across = data.draw(st.integers(1, 3)), data.draw(st.integers(1, 3))
+    size = (down * merge * side, across * merge * side)
+    height, width = (data.draw(st.just(length) | st.integers(1, 40) | st.integers(41, 700)) for length in size)
+    generator = torch.Generator().manual_seed(data.draw(st.integers(0, 2**16)))
+    picture = torch.randint(256, (height, width, data.draw(st.sampled_from([3, 4]))), generator=generator).byte()
+    if data.draw(st.booleans()):  # hard edges overshoot
+        picture = picture // 128 * 255
+    source = scattered(picture.flatten(1), data.draw(gaps)).unflatten(1, picture.shape[1:])
+    out = Scattered(torch.zeros(down * across * merge**2, 3, side * side, dtype=torch.uint8), data.draw(gaps))
+    axes = [*bicubic_axis(width, size[1]), *bicubic_axis(height, size[0])]
+    axes = [one if isinstance(one, int) else scattered(torch.from_numpy(one), 0) for one in axes]
+    with using(name):
+        ops.resize_into_patches(source, 0, *axes, merge, out.tensor.unflatten(2, (side, side)))
+
+    planes = picture[..., :3].permute(2, 0, 1).contiguous()[None]
+    resized = torch.nn.functional.interpolate(planes, size, mode="bicubic", antialias=True)
+    patches = resized.view(3, down, merge, side, across, merge, side).permute(1, 4, 2, 5, 0, 3, 6)
+    assert torch.equal(out.tensor, patches.reshape(out.tensor.shape))
+    out.assert_gaps_untouched()

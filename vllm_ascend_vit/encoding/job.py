@@ -4,6 +4,7 @@ import logging
 import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +17,11 @@ from vllm_ascend_vit.encoding.file import Writer, writing
 from vllm_ascend_vit.hosts.transformers import VisionTower
 from vllm_ascend_vit.hosts.transformers.checkpoint import load_tower
 from vllm_ascend_vit.hosts.transformers.processors import load_processors
+from vllm_ascend_vit.media.compact import PatchBatch, Patches
 from vllm_ascend_vit.media.decoding import naming
-from vllm_ascend_vit.media.files import Media, check_media, load_media
+from vllm_ascend_vit.media.files import check_media, load_media
 from vllm_ascend_vit.media.patches import Processors
+from vllm_ascend_vit.planning.plan import Grid
 from vllm_ascend_vit.settings import settings
 from vllm_ascend_vit.tools.ranks import Rank
 from vllm_ascend_vit.tower.agreement import require_agreement
@@ -27,7 +30,9 @@ from vllm_ascend_vit.tower.agreement import require_agreement
 class _File(NamedTuple):
     name: str
     checksum: int
-    media: Media
+    patches: Patches
+    grid: Grid
+    sampled_fps: float | None
 
 
 def encode_files(rank: Rank, names: list[str], model: str, dtype: torch.dtype, draft: Path | None) -> None:
@@ -50,7 +55,7 @@ def encode_files(rank: Rank, names: list[str], model: str, dtype: torch.dtype, d
         for file, embeddings in results:
             if not embeddings.isfinite().all():
                 raise ValueError(f"{file.name}: its embeddings are not finite in {dtype}; try a wider --dtype")
-            writer.add(file.name, embeddings, file.media.grid, file.media.sampled_fps)
+            writer.add(file.name, embeddings, file.grid, file.sampled_fps)
             rank.report(len(embeddings))
         writer.finish()
 
@@ -59,20 +64,21 @@ def _encode(rank: Rank, tower: VisionTower, processors: Processors, names: list[
     files = read_ahead(partial(_read, processors), names)
     for batch in batched(files, _patches, rank.count * settings().patch_budget):
         _agree(rank, {f"the checksum of {file.name}": file.checksum for file in batch})
-        pixels = [file.media.pixel_values for file in batch]
-        embeddings = tower(torch.cat(pixels) if len(batch) > 1 else pixels[0], [file.media.grid for file in batch])
+        embeddings = tower.adapter(PatchBatch([file.patches for file in batch]), [file.grid for file in batch])
         tokens = [_patches(file) // tower.shape.merge_unit for file in batch]
         yield from zip(batch, embeddings.split(tokens), strict=True)
 
 
 def _read(processors: Processors, name: str) -> _File:
     media = load_media(Path(name), processors)
+    frames = media.pixel_values.unflatten(0, (media.grid[0], -1))[:, :, None, None]
     with naming(Path(name)), Path(name).open("rb") as file:
-        return _File(name, _checksum(iter(partial(file.read, 2**20), b"")), media)
+        checksum = _checksum(iter(partial(file.read, 2**20), b""))
+    return _File(name, checksum, Patches.without_repeats(frames, steps=1), media.grid, media.sampled_fps)
 
 
 def _patches(file: _File) -> int:
-    return len(file.media.pixel_values)
+    return prod(file.grid)
 
 
 def _load_tower(rank: Rank, model: str, dtype: torch.dtype) -> VisionTower:

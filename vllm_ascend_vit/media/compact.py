@@ -105,7 +105,7 @@ class PatchBatch:
     def rows(
         self, wanted: Sequence[tuple[int, slice | np.ndarray]], device: torch.device, dtype: torch.dtype
     ) -> Tensor:
-        """For each frame's first row, some of its own. Bytes that nothing normalises stay bytes; all else is `dtype`."""
+        """Some rows of each frame, which is named by its first. In `dtype`, unless no item is normalised."""
         pieces = [(*self._frames[first], rows) for first, rows in wanted]
         results = []
         for (normalisation, steps, _), alike in groupby(pieces, lambda piece: _form(piece[0])):

@@ -17,4 +17,5 @@ def open_container(path: Path, **options: str) -> av.container.InputContainer:
 
 def open_mp4(data: bytes) -> av.container.InputContainer:
     """No other format is tried: a playlist would make FFmpeg fetch what it names."""
-    return av.open(BytesIO(data), "r", "mp4", **_ANY_TAGS)
+    no_decoder = {"codec_whitelist": "none"}  # or it would decode a picture to learn what the header says
+    return av.open(BytesIO(data), "r", "mp4", no_decoder, **_ANY_TAGS)

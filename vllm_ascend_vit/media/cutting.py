@@ -85,7 +85,7 @@ def _resize_band(picture: Picture, across: Axis, down: Axis, merge: int, out: np
     if isinstance(picture, Image):
         # Pillow holds four bytes a pixel. Pasting is its one way out that copies once, and without the GIL.
         rows = np.empty((min(bottom, picture.height) - top, picture.width, 4), np.uint8)
-        band = frombuffer("RGBX", rows.shape[1::-1], rows.data, "raw", "RGBX", 0, 1)
+        band = frombuffer("RGBX", rows.shape[1::-1], rows, "raw", "RGBX", 0, 1)
         band.im.paste(picture.im, (0, -top, picture.width, picture.height - top))
     else:
         rows = np.ascontiguousarray(picture[top:bottom])

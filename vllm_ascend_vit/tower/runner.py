@@ -115,7 +115,8 @@ class Runner:
             self.agree({shape.grids_name: given_grids}, setup.device)  # or the other ranks would wait
             raise ValueError(f"{shape.grids_name} must be {shape.grids_form}; got {given_grids!r:.200}") from None
         grids, size = given.tolist(), list(values.shape)
-        facts = {shape.grids_name: grids, f"{shape.input_name}' shape": size, "plan": mode, "patch budget": budget}
+        facts: dict[str, Any] = {shape.grids_name: grids, f"{shape.input_name}' shape": size}
+        facts |= {"plan": mode, "patch budget": budget}
         facts |= {"the number of blocks": len(parts.blocks), "the blocks that are read": [t.block for t in parts.taps]}
         if isinstance(values, PatchBatch):
             facts["the frames that repeat"] = values.repeats

@@ -11,7 +11,7 @@ from vllm_ascend_vit.models import describe, kind_of, shape_from_config
 from vllm_ascend_vit.settings import settings
 from vllm_ascend_vit.tower.forward import Setup
 from vllm_ascend_vit.tower.layers import Layers
-from vllm_ascend_vit.tower.parts import Tap
+from vllm_ascend_vit.tower.parts import Tap, Values
 from vllm_ascend_vit.tower.runner import Grids, Runner
 
 
@@ -42,10 +42,10 @@ class Adapter:
         size = self.runner.shape.width * self.runner.shape.merge_unit
         return Tap(block, size, lambda patches: patches.view(-1, size))
 
-    def __call__(self, values: Tensor, grids: Grids, more_taps: Sequence[Tap] = ()) -> Tensor:
+    def __call__(self, values: Values, grids: Grids, more_taps: Sequence[Tap] = ()) -> Tensor:
         with self.runner.turn:
             setup = self.setup()
-            if not values.is_floating_point():
+            if isinstance(values, Tensor) and not values.is_floating_point():
                 name = self.runner.shape.input_name
                 self.runner.agree({f"the dtype of {name}": values.dtype}, setup.device)  # or the others would wait
                 raise ValueError(f"{name} must be the processor's normalised floats; got {values.dtype}")

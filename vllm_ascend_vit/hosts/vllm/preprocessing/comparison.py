@@ -30,7 +30,7 @@ def trusted_class(processor: Any, modality: str) -> type:
 
     def result_of(one: Any) -> Any:
         items = one.info.parse_mm_data({modality: [_sample(modality)]})
-        return one(one.dummy_inputs.get_dummy_text({modality: 1}), items)
+        return one(one.info.get_tokenizer().encode(one.dummy_inputs.get_dummy_text({modality: 1})), items)
 
     try:
         wanted = result_of(stock)

@@ -60,14 +60,24 @@ def deferring(processor: Any, trusted: Collection[type]) -> Any:
     """A copy whose parts return `Pending` pixels, if they are of a trusted class."""
     processor = copy(processor)
     for modality, name in PARTS.items():
-        if type(stock := getattr(processor, name, None)) in trusted:
+        stock: Any = getattr(processor, name, None)
+        if type(stock) in trusted:
             part = vars(processor)[name] = copy(stock)
             part._preprocess = partial(_preprocess, stock, modality)
             if modality == "image":
                 part.process_image = partial(_process_image, stock.process_image)
             else:
                 part._prepare_input_videos = partial(_prepare_videos, stock._prepare_input_videos)
+            _keep_text_short(processor, modality)
     return processor
+
+
+def _keep_text_short(processor: Any, modality: str) -> None:
+    """vLLM makes this prompt up and drops its tokens: thousands of placeholders would be tokenised for nothing."""
+    name = f"replace_{modality}_token"
+    if hasattr(processor, name) and not hasattr(processor, "feature_extractor"):  # sound may be woven into a video's
+        expand, token = getattr(processor, name), getattr(processor, f"{modality}_token")
+        setattr(processor, name, lambda *arguments, **options: expand(*arguments, **options) and token)
 
 
 def _process_image(stock: Callable[..., Tensor], image: Any, *arguments: Any, **options: Any) -> Image | Tensor:
@@ -100,7 +110,7 @@ def _preprocess(stock: Any, modality: str, *arguments: Any, **options: Any) -> A
     if options["resample"] != Resampling.BICUBIC:
         raise Unrecognised("it does not resize bicubically")
     rule = (options[name] for name in _NORMALISING)
-    normalisation = _normalisation(type(stock), *(tuple(one) if isinstance(one, list) else one for one in rule))
+    normalisation = _normalisation(stock.__class__, *(tuple(one) if isinstance(one, list) else one for one in rule))
 
     sources = [_pictures(item) for item in items]
     sizes = [item.size[::-1] if isinstance(item, Image) else item.shape[-2:] for item in items]
@@ -109,7 +119,9 @@ def _preprocess(stock: Any, modality: str, *arguments: Any, **options: Any) -> A
         torch.empty(*([len(pictures)] if modality == "video" else []), 0, *size, dtype=torch.uint8)
         for pictures, size in zip(sources, sizes, strict=True)
     ]
-    result = stock._preprocess(hollow, **options | {"do_rescale": False, "do_normalize": False})
+    result = stock._preprocess(
+        hollow, **options | dict.fromkeys(("do_convert_rgb", "do_rescale", "do_normalize"), False)
+    )
 
     side, merge, steps = options["patch_size"], options["merge_size"], options["temporal_patch_size"]
     if not options["do_resize"] and any(length % (side * merge) for size in sizes for length in size):

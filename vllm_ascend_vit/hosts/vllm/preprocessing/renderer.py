@@ -82,7 +82,7 @@ def _adopt_decoding() -> str:
     from vllm_ascend_vit.hosts.vllm.preprocessing.video import adopt_loaders
 
     adopt_loaders()
-    return "H.264"
+    return "H.264 and H.265"
 
 
 def _outcome_of(adopt_part: Callable[..., str], *arguments: Any) -> Outcome:

@@ -1,4 +1,4 @@
-"""vLLM's video loaders, given only the pictures that the sampled ones need. OpenCV still decodes, so the pixels are its."""
+"""vLLM's video loaders, given only the pictures that the sampled ones need. OpenCV still decodes them."""
 
 from contextlib import suppress
 from contextvars import ContextVar
@@ -11,18 +11,17 @@ import numpy as np
 
 from vllm_ascend_vit.hosts.vllm import probes
 from vllm_ascend_vit.hosts.vllm.preprocessing.comparison import Differs
-from vllm_ascend_vit.media.thinning import H264, Irregular
+from vllm_ascend_vit.media.thinning import Irregular, Stream
 
 _LOADERS = ("opencv", "qwen2_vl", "qwen3_vl")
 _LOOK = (cv2.CAP_PROP_FRAME_WIDTH, cv2.CAP_PROP_FRAME_HEIGHT, cv2.CAP_PROP_ORIENTATION_META)
-_MOST_FRAMES = 2**18
 
 
 class _Video(NamedTuple):
     capture: Any
     frames: int
     fps: float
-    stream: H264
+    stream: Stream
 
 
 _being_read: ContextVar[_Video | None] = ContextVar("video", default=None)
@@ -33,13 +32,11 @@ def _open(data: bytes) -> Any:
 
 
 def _regular_video(data: bytes) -> _Video:
-    if data[4:8] != b"ftyp":
-        raise Irregular("it is not an MP4 or MOV file")
-    capture = _open(data)
-    frames, fps = int(capture.get(cv2.CAP_PROP_FRAME_COUNT)), capture.get(cv2.CAP_PROP_FPS)
-    if not 1 < frames <= _MOST_FRAMES or not fps > 0:
-        raise Irregular("its length is unusual")
-    return _Video(capture, frames, fps, H264(data, frames, fps))
+    stream, capture = Stream(data), _open(data)
+    fps = capture.get(cv2.CAP_PROP_FPS)
+    if capture.get(cv2.CAP_PROP_FRAME_COUNT) != stream.frames or not stream.is_steady_at(fps):
+        raise Irregular("vLLM may count its pictures otherwise")
+    return _Video(capture, stream.frames, fps, stream)
 
 
 def thinning(base: Any) -> Any:
