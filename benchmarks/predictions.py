@@ -1,14 +1,16 @@
-"""The table of predictions in docs/planning.md. Nothing is measured here."""
+"""The tables of predictions in docs/planning.md. Nothing is measured here."""
 
 from vllm_ascend_vit.cli.options import grids_of
-from vllm_ascend_vit.models import BUILT_IN_SHAPES
+from vllm_ascend_vit.cli.plan import STAGES, report_on
+from vllm_ascend_vit.models import BUILT_IN_SHAPES, LANGUAGE_MODELS
 from vllm_ascend_vit.planning.cost import CostModel
 from vllm_ascend_vit.planning.estimates import data_mode_estimate, plan_estimate, weights_mode_estimate
 from vllm_ascend_vit.planning.planner import plan_batch
 from vllm_ascend_vit.planning.profile import BUILT_IN_PROFILES
 from vllm_ascend_vit.settings import Settings
 
-SHAPE, RANKS = BUILT_IN_SHAPES["qwen3-vl-8b"][0], (2, 4, 8, 16)
+MODEL, RELEASES = "qwen3-vl-8b", ("0.23", "0.36")
+SHAPE, RANKS = BUILT_IN_SHAPES[MODEL][0], (2, 4, 8, 16)
 BATCHES = {
     "256x256": (["256x256"], None),
     "1024x768": (["1024x768"], None),
@@ -19,7 +21,19 @@ BATCHES = {
 }
 
 
-def main() -> None:
+def first_tokens() -> None:
+    print("| batch | ranks |", " | ".join(f"vLLM {release}" for release in RELEASES), "|")
+    print("| --- " * (2 + len(RELEASES)) + "|")
+    for name, sizes in BATCHES.items():
+        for ranks in (2, 8):
+            cost = CostModel(SHAPE, BUILT_IN_PROFILES["910b"], ranks, 2)
+            rows = report_on(grids_of(*sizes, SHAPE), cost, LANGUAGE_MODELS[MODEL])["first_token"]["seconds"]
+            totals = {(row["vllm"], row["side"]): 1e3 * sum(row[stage] for stage in STAGES) for row in rows}
+            cells = [f"**{totals[one, 'ours']:.0f}** / {totals[one, 'stock']:.0f}" for one in RELEASES]
+            print(f"| {name} | {ranks} |", " | ".join(cells), "|")
+
+
+def towers() -> None:
     print("| card | batch |", " | ".join(f"{ranks} ranks" for ranks in RANKS), "|")
     print("| --- " * (2 + len(RANKS)) + "|")
     for card in ("910b", "910c"):
@@ -39,4 +53,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    first_tokens()
+    print()
+    towers()

@@ -1,11 +1,12 @@
 """From a request's first byte to the tower's call, through `vllm serve -tp 2`, with Qwen3-VL's pixel limits."""
 
 import json
+import os
 import shlex
 import sys
 from base64 import b64encode
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import cache, partial
 from http.client import HTTPConnection
@@ -16,6 +17,7 @@ from time import monotonic, sleep
 from typing import Annotated
 
 import numpy as np
+import psutil
 import typer
 from rich.table import Table
 
@@ -90,20 +92,52 @@ def seconds_to_tower(server: Server, files: list[bytes]) -> float:
     return max(map(float, server.post("/collective_rpc", method="first_call")["results"])) - start
 
 
-def seconds_a_request(server: Server, files: list[bytes]) -> float:
+def seconds_a_request(server: Server, files: list[bytes], at_once: int = AT_ONCE) -> float:
     bodies = [body_for(files) for _ in range(IN_A_BURST)]
     server.post("/reset_mm_cache")
     sleep(SPIN_SECONDS)
     start = monotonic()
-    with ThreadPoolExecutor(AT_ONCE) as clients:
+    with ThreadPoolExecutor(at_once) as clients:
         list(clients.map(partial(send, server), bodies))
     return (monotonic() - start) / IN_A_BURST
+
+
+def processes_of(server: Server) -> list[psutil.Process]:
+    """The front end first."""
+    front_end = psutil.Process(server.pid)
+    return [front_end, *front_end.children(recursive=True)]
+
+
+def seconds_of_the_front_end(server: Server, files: list[bytes]) -> float:
+    """The engine and the workers poll. Beside accelerators they have cores of their own, so here they give way."""
+    for process in processes_of(server):
+        for thread in process.threads() if process.name().startswith("VLLM::") else ():
+            os.setpriority(os.PRIO_PROCESS, thread.id, 19)
+    return seconds_a_request(server, files)
+
+
+def growth_in_a_burst(server: Server, files: list[bytes]) -> int:
+    """The most bytes that all the server's processes gain, with the whole burst sent at once."""
+
+    def held() -> int:
+        return sum(process.memory_full_info().pss for process in processes_of(server))
+
+    server.post("/reset_mm_cache")
+    before = peak = held()
+    with ThreadPoolExecutor(1) as background:
+        burst = background.submit(seconds_a_request, server, files, IN_A_BURST)
+        while wait([burst], timeout=0.5).not_done:
+            peak = max(peak, held())
+    burst.result()
+    server.post("/reset_mm_cache")
+    return peak - before
 
 
 def main(
     python: Annotated[Path, typer.Option(help="That of the environment to serve in.")] = Path(sys.executable),
     rounds: int = 7,
     untuned: bool = True,
+    memory: Annotated[bool, typer.Option(help="Measure memory under 12 MP requests, and no times.")] = False,
     flags: Annotated[list[str] | None, typer.Option(help="Adds a stock server with these arguments.")] = None,
 ) -> None:
     arguments = ["--load-format", "dummy", "--dtype", "bfloat16", "--skip-mm-profiling", "--max-num-seqs", AT_ONCE]
@@ -121,7 +155,11 @@ def main(
         }
         for server in servers.values():
             server.post("/collective_rpc", method="hollow_out")
-        _compare(servers, MAIN | SMALL | (UNTUNED if untuned else {}), rounds)
+        if not memory:
+            return _compare(servers, MAIN | SMALL | (UNTUNED if untuned else {}), rounds)
+        files = MAIN["12 MP JPEG"](np.random.default_rng(0))
+        for name, server in servers.items():
+            results.print(f"{name}: {growth_in_a_burst(server, files) / 2**30:.1f} GiB more at the peak")
 
 
 def _compare(servers: dict[str, Server], inputs: dict[str, Files], rounds: int) -> None:
@@ -130,7 +168,11 @@ def _compare(servers: dict[str, Server], inputs: dict[str, Files], rounds: int) 
     table, ratios = Table("", *number_columns(*headings), box=None), {}
     files_of = cache(lambda name: inputs[name](np.random.default_rng(0)))
     work = [(name, seconds_to_tower, name) for name in inputs]
-    for label, measure, name in [*work, (f"1080p JPEG, each of {AT_ONCE} at once", seconds_a_request, "1080p JPEG")]:
+    work += [
+        (f"1080p JPEG, {AT_ONCE} at once, each", seconds_a_request, "1080p JPEG"),
+        ("the same, the front end first", seconds_of_the_front_end, "1080p JPEG"),
+    ]
+    for label, measure, name in work:
         calls = {side: partial(measure, server, files_of(name)) for side, server in servers.items()}
         take_turns(calls, 1)
         timings = take_turns(calls, rounds)

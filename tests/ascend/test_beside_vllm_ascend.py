@@ -19,6 +19,7 @@ from tests.support.checkpoints import random_checkpoint
 from tests.support.family_towers import TOWERS, tower_inputs
 from tests.support.observers import Observer
 from tests.support.towers import pixels_for, relative_error, stock_embeddings
+from tests.support.videos import moving_pictures
 from vllm_ascend_vit.devices import DEVICES
 from vllm_ascend_vit.devices.base import MropeSpec
 from vllm_ascend_vit.devices.npu.mrope import VLLM_ASCEND_OP
@@ -147,6 +148,34 @@ def test_the_other_families_towers_run_and_match_theirs(in_worker, checkpoint_of
     error, ops = in_worker(run_both_towers_of, checkpoint_of(TOWERS[name].family), TOWERS[name])
     assert f"npu::npu_add_{'rms' if name == 'Qwen2.5-VL' else 'layer'}_norm" in ops
     assert error < FP16_ERROR
+
+
+def run_compact_patches(checkpoint):
+    from tests.soak.engine import compact_beside_full
+
+    return compact_beside_full(model_of(checkpoint))
+
+
+def start_front_end(checkpoint):
+    from vllm.renderers import renderer_from_config
+
+    from tests.preprocessing.support import is_compact, render
+
+    renderer = renderer_from_config(engine_config(checkpoint, "--dtype=float16", "--enforce-eager"))
+    return is_compact(render(renderer, {"image": [next(moving_pictures(1))]}))
+
+
+@at_one_start
+def test_the_front_end_sends_compact_patches_and_the_worker_takes_them(in_worker, checkpoint):
+    assert in_worker(start_front_end, checkpoint)
+    (got, ran), (wanted, ran_in_full) = in_worker(run_compact_patches, checkpoint)
+    assert relative_error(got, wanted) < FP16_ERROR
+    assert (ran, ran_in_full) == (24, 48)
+
+
+@at_one_start
+def test_their_own_processor_stays_in_charge(in_worker, checkpoint_of):
+    assert in_worker(start_front_end, checkpoint_of("qwen3_5")) != HAS_SUBCLASSES
 
 
 def packages_of_the_registered_class(architecture):

@@ -3,6 +3,7 @@ import os
 import resource
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -177,7 +178,7 @@ def copies(count):
     return [f"{index}.png" for index in range(count)]
 
 
-def test_small_files_share_batches_that_are_spread_over_the_ranks(set_settings):
+def test_small_files_share_batches_and_a_repeated_frame_runs_once(set_settings):
     def patches_of_each_batch(rank, names):
         patches, plan = [], Runner.plan
 
@@ -186,13 +187,21 @@ def test_small_files_share_batches_that_are_spread_over_the_ranks(set_settings):
             patches.append(sum(one.patches(rank.index) for one in passes))
             return passes
 
-        Runner.plan = recording
-        encode_files(rank, names, str(READER), torch.float32, Path("draft"))
+        with patch.object(Runner, "plan", recording):
+            encode_files(rank, names, str(READER), torch.float32, Path("draft"))
         return patches
 
-    set_settings(PATCH_BUDGET=str(4 * 24), PLAN="whole")  # a file has 24 patches
+    first, second = moving_pictures(2)
+    slides = write_video(Path("slides.mov"), [first] * 8 + [second] * 8, fps=2, codec="png", pixels="rgb24")
+    set_settings(PATCH_BUDGET=str(4 * 24), PLAN="whole")  # a file, or a frame, has 24 patches
     with RankPool(2, "cpu") as pool:
         assert pool.run(patches_of_each_batch, copies(10)) == [[4 * 24, 24]] * 2
+        Path("draft").write_bytes(b"")
+        assert pool.run(patches_of_each_batch, [str(slides)]) == [[24]] * 2
+    pixels, grids = read_media(slides, load_processors(READER))
+    assert grids.tolist() == [[8, 4, 6]]
+    wanted = stock_embeddings(READER, grids.tolist(), pixels=pixels)
+    assert relative_error(EmbeddingsFile("draft")[str(slides)].embeddings, wanted) < 1e-5
 
 
 def test_reading_stays_a_few_files_ahead():

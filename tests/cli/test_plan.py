@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from vllm_ascend_vit import VisionTower
+from vllm_ascend_vit.planning.first_token import HOST_TIMES
 from vllm_ascend_vit.planning.profile import BUILT_IN_PROFILES, load_profile
 
 
@@ -24,6 +25,17 @@ def test_it_draws_a_bar_a_rank_and_calls_the_times_predictions(command):
     out = command("plan", "--image", "1920x1080", "--video", "8x640x360", "--ranks", 4, "--profile", "910c").out
     assert sum("█▒" in line for line in out.splitlines()) == 4
     assert all(text in out for text in ("data mode", "weights mode", "profile 910c (estimated, not measured)"))
+
+
+def test_a_first_token_is_the_host_measured_and_the_rest_predicted(command, checkpoint):
+    out = command("plan", "--ranks", 8).out
+    assert all(text in out for text in ("host, measured", "Tower and prefill are predicted", "vLLM 0.23, stock"))
+    report = json.loads(command("plan", "--model", checkpoint, "--json").out)
+    towers = [estimate["seconds"] for estimate in report["predicted"].values()]
+    rows = report["first_token"]["seconds"]
+    assert [row["tower_predicted"] for row in rows] == [towers[0], min(towers[1:])] * 2
+    assert [row["host_measured"] for row in rows] == pytest.approx([one.full_hd for one in HOST_TIMES.values()])
+    assert "first_token" not in json.loads(command("plan", "--model", "qwen3-asr-0.6b", "--json").out)
 
 
 def test_it_works_in_an_ascii_locale(tmp_path):

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.kernels import exact
@@ -17,17 +16,11 @@ from tests.kernels.support import (
     scattered,
     using,
 )
+from tests.support.properties import seeded
 from vllm_ascend_vit.media.resampling import bicubic_axis
 
 each_instruction_set = pytest.mark.parametrize("name", INSTRUCTION_SETS)
 gaps = st.sampled_from([0, 1, 5])
-
-
-def seeded(examples):
-    options = settings(
-        max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-    )
-    return lambda test: options(given(data=st.data())(test))
 
 
 def draw_tensor(data, dtype, *shape):

@@ -1,6 +1,4 @@
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from vllm.multimodal.inputs import MultiModalKwargsItem
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
@@ -8,13 +6,6 @@ from vllm_ascend_vit.hosts.vllm.preprocessing.transport import unpack
 from vllm_ascend_vit.media.compact import PatchBatch
 
 KEYS = {"image_patches": "pixel_values", "video_patches": "pixel_values_videos"}
-
-
-def seeded(examples):
-    options = settings(
-        max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-    )
-    return lambda test: options(given(data=st.data())(test))
 
 
 def render(renderer, media, options=None, **how):

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from vllm.multimodal.media import ImageMediaIO
 
-from tests.preprocessing.support import assert_same, is_compact, items_of, render, seeded
+from tests.preprocessing.support import assert_same, is_compact, items_of, render
+from tests.support.properties import seeded
 from vllm_ascend_vit.hosts.vllm.preprocessing.transport import unpack
 
 each_family = pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "qwen2_5_vl", "qwen3_omni_moe"])
@@ -129,6 +130,13 @@ def test_pictures_of_many_bands(uncached, family, size):
     )
     assert is_compact(got)
     assert_same(got, wanted, uncached(family).dtype)
+
+
+def test_a_very_steep_reduction_is_left_to_vllm(uncached):
+    options = {"size": {"shortest_edge": 2**10, "longest_edge": 2**10}}
+    got, wanted = (render(one, {"image": [photo(0, 32000, 170)]}, options) for one in uncached("qwen3_vl"))
+    assert not is_compact(got)
+    assert_same(got | {"mm_hashes": None}, wanted | {"mm_hashes": None}, torch.bfloat16)
 
 
 def test_a_picture_too_thin_gets_vllms_error(uncached):

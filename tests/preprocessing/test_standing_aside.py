@@ -44,6 +44,17 @@ def test_as_it_is_every_step_is_ours(start):
     assert all(f"our {part}" in log for part in ("image preprocessing", "video preprocessing", "video decoding"))
 
 
+def test_the_comparison_starts_no_openmp_threads_before_the_engine_is_forked(front_ends, monkeypatch):
+    threads, before = set(), torch.get_num_threads()
+    change_result(monkeypatch, TorchvisionBackend, "resize", lambda x: (threads.add(torch.get_num_threads()), x)[1])
+    torch.set_num_threads(2)
+    try:
+        front_ends()
+    finally:
+        torch.set_num_threads(before)
+    assert threads == {1}
+
+
 def test_a_resize_that_differs_in_one_bit(start, monkeypatch):
     def flip(pictures):
         pictures[..., 40, 40] ^= 1

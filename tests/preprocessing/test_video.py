@@ -11,7 +11,7 @@ from vllm import envs
 from vllm.multimodal.media import ImageMediaIO, VideoMediaIO
 from vllm.multimodal.video import VIDEO_LOADER_REGISTRY
 
-from tests.preprocessing.support import seeded
+from tests.support.properties import seeded
 from vllm_ascend_vit.hosts.vllm.preprocessing import video
 from vllm_ascend_vit.media.thinning import Irregular, Stream
 

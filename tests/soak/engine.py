@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 from multiprocessing.util import Finalize
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,9 @@ from vllm.model_executor.offloader import create_offloader, set_offloader
 
 from tests.support.observers import Observer
 from tests.support.towers import pixels_for
+from vllm_ascend_vit.hosts.vllm.preprocessing.transport import pack
+from vllm_ascend_vit.media.compact import Normalisation, Patches
+from vllm_ascend_vit.tower import runner
 
 GRIDS = [[1, 10, 6], [1, 4, 4]]
 DEFAULTS = {"dtype": "float32", "enforce_eager": True, "max_model_len": 4096, "tensor_parallel_size": 2}
@@ -77,6 +81,23 @@ def embed(model, grids=GRIDS, pixels=None):
     """Through the method that vLLM's model runners call."""
     pixels = pixels_for(grids) if pixels is None else pixels
     return torch.cat(model.embed_multimodal(pixel_values=pixels, image_grid_thw=torch.tensor(grids)))
+
+
+def compact_beside_full(model):
+    """A video of two equal frames, as our front end sends it and as vLLM's does: the embeddings, and how many patches
+    our tower ran."""
+    frame = torch.randint(256, (1, 24, 3, 2, model.visual.patch_size**2), generator=torch.Generator().manual_seed(0))
+    raw_bytes = getattr(getattr(model.visual, "input_norm", None), "input_dtype", None) == torch.uint8
+    item = Patches(frame.byte(), [0, 0], 2, None if raw_bytes else Normalisation((127.5,) * 3, (127.5,) * 3))
+    full = frame.flatten(2).flatten(0, 1).repeat(2, 1)
+    full = full.byte() if raw_bytes else ((full - 127.5) / 127.5).to(model.visual.dtype)
+    results = []
+    for inputs in ({"video_patches": [pack(item, 0)]}, {"pixel_values_videos": full}):
+        with patch.object(runner, "run_pass", wraps=runner.run_pass) as run_pass:
+            (embeddings,) = model.embed_multimodal(**inputs, video_grid_thw=torch.tensor([[2, 4, 6]]))
+        plans = [call.args[2] for call in run_pass.call_args_list]
+        results.append((embeddings, sum(one.patches(rank) for one in plans for rank in range(len(one.shards)))))
+    return results
 
 
 def outcome_of(engine):

@@ -10,7 +10,7 @@ from vllm.model_executor.model_loader import ShardedStateLoader
 from vllm.model_executor.models.utils import StageMissingLayer
 
 from tests.soak import int8
-from tests.soak.engine import GRIDS, embed, loaded, outcome_of
+from tests.soak.engine import GRIDS, compact_beside_full, embed, loaded, outcome_of
 from tests.support.towers import pixels_for, relative_error, stock_embeddings
 
 ROUNDING = 1e-5
@@ -63,6 +63,28 @@ def test_our_tower_is_right(on_two_ranks, checkpoint, expected, feature):
 @pytest.mark.parametrize("reason", STOCK)
 def test_we_stand_aside(on_two_ranks, checkpoint, expected, reason):
     assert_stock(on_two_ranks(run, checkpoint, **STOCK[reason]), expected, reason)
+
+
+def run_compact(checkpoint, touches_pixels=False, **options):
+    def copy_pixels(model):
+        parse = model._parse_and_validate_video_input
+        model._parse_and_validate_video_input = lambda pixel_values_videos, **rest: parse(
+            pixel_values_videos=pixel_values_videos.clone(), **rest
+        )
+
+    with loaded(checkpoint, before_settling=copy_pixels if touches_pixels else id, **options) as engine:
+        return compact_beside_full(engine.model)
+
+
+@pytest.mark.parametrize(
+    ("options", "patches"),
+    [({}, (24, 48)), ({"mm_encoder_only": True}, (24, 48)), ({"touches_pixels": True}, (48, 48)), (TOWER_LORA, (0, 0))],
+    ids=["our tower", "encoder only", "a model that reads the pixels first", "stock tower"],
+)
+def test_compact_patches_give_what_full_ones_give(on_two_ranks, checkpoint, options, patches):
+    for (got, ran), (wanted, ran_in_full) in on_two_ranks(run_compact, checkpoint, **options):
+        assert relative_error(got, wanted) < ROUNDING
+        assert (ran, ran_in_full) == patches
 
 
 def test_a_classifier_gets_our_tower(on_two_ranks, checkpoint, expected):

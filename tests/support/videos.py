@@ -13,10 +13,12 @@ def moving_pictures(count, size=(96, 64)):
         yield Image.fromarray((255 * np.stack(channels, -1)).astype(np.uint8))
 
 
-def write_video(path, pictures, *, fps=10, codec="libx264", rotation=0, pixel_aspect=None, options=None):
+def write_video(
+    path, pictures, *, fps=10, codec="libx264", rotation=0, pixel_aspect=None, pixels="yuv420p", options=None
+):
     """`rotation` is in degrees anticlockwise, and is only noted in the file, as a phone does it."""
     with av.open(str(path), "w", options=options) as container:
-        stream = container.add_stream(codec, rate=fps)
+        stream = container.add_stream(codec, rate=fps, pix_fmt=pixels)
         if rotation:
             stream.set_display_rotation(rotation)
         if pixel_aspect:

@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.table import Column
 from typer import Option
 
-from vllm_ascend_vit.models import BUILT_IN_SHAPES, shape_from_config
+from vllm_ascend_vit.models import BUILT_IN_SHAPES, LANGUAGE_MODELS, shape_from_config
+from vllm_ascend_vit.planning.first_token import LanguageModel
 from vllm_ascend_vit.planning.plan import Grid
 from vllm_ascend_vit.planning.shape import AudioShape, TowerShape, VisionShape
 
@@ -73,6 +74,14 @@ def hidden_size_of(model: str) -> int:
     from vllm_ascend_vit.hosts.transformers.config import hidden_size
 
     return hidden_size(model)
+
+
+def language_model_of(model: str) -> LanguageModel:
+    if model.lower() in LANGUAGE_MODELS:
+        return LANGUAGE_MODELS[model.lower()]
+    from vllm_ascend_vit.hosts.transformers.config import load_config
+
+    return LanguageModel.from_config(load_config(model).text)
 
 
 def batch_of(

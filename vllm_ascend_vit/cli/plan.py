@@ -13,13 +13,15 @@ from vllm_ascend_vit.cli import options
 from vllm_ascend_vit.cli.options import Dtype, duration, number_columns, results
 from vllm_ascend_vit.planning.cost import CostModel
 from vllm_ascend_vit.planning.estimates import data_mode_estimate, plan_estimate, weights_mode_estimate
+from vllm_ascend_vit.planning.first_token import HOST_MACHINE, HOST_TIMES, LanguageModel
 from vllm_ascend_vit.planning.plan import Grid, rank_share
 from vllm_ascend_vit.planning.planner import plan_batch
 from vllm_ascend_vit.planning.profile import BUILT_IN_PROFILES, DeviceProfile, load_profile
-from vllm_ascend_vit.planning.shape import TowerShape
+from vllm_ascend_vit.planning.shape import TowerShape, VisionShape
 from vllm_ascend_vit.settings import PREFIX, settings
 
 _BAR_COLUMNS = 36
+STAGES = {"host_measured": "host, measured", "tower_predicted": "tower", "prefill_predicted": "prefill"}
 _LABELS = {"ours": "this plan", "vllm_data": "vLLM, data mode", "vllm_weights": "vLLM, weights mode"}
 
 
@@ -47,7 +49,8 @@ def plan(
         constants = _calibrate(calibrate, shape, ranks, device, dtype)
     else:
         constants = load_profile(profile or settings().profile or "910b")
-    report = _report(grids, CostModel(shape, constants, ranks, 4 if dtype is Dtype.float32 else 2))
+    cost = CostModel(shape, constants, ranks, 4 if dtype is Dtype.float32 else 2)
+    report = report_on(grids, cost, options.language_model_of(model) if isinstance(shape, VisionShape) else None)
     if json:
         options.print_json(report)
     else:
@@ -73,11 +76,11 @@ def _calibrate(path: Path, shape: TowerShape, ranks: int, device: str | None, dt
     return constants
 
 
-def _report(grids: Sequence[Grid], cost: CostModel) -> dict[str, Any]:
+def report_on(grids: Sequence[Grid], cost: CostModel, text: LanguageModel | None) -> dict[str, Any]:
     passes = plan_batch(grids, cost, settings().patch_budget, settings().plan)
     estimates = [plan_estimate(passes, cost), data_mode_estimate(grids, cost), weights_mode_estimate(grids, cost)]
     shares = [rank_share(passes, rank) for rank in range(cost.ranks)]
-    return {
+    report: dict[str, Any] = {
         "profile": cost.profile.model_dump(mode="json"),
         "patches": sum(map(cost.shape.patches, grids)),
         "frames": len(cost.shape.frames(grids)),
@@ -86,6 +89,34 @@ def _report(grids: Sequence[Grid], cost: CostModel) -> dict[str, Any]:
         "patches_by_rank": [{"whole": whole, "shared": shared} for whole, shared in shares],
         "predicted": {name: each and each._asdict() for name, each in zip(_LABELS, estimates, strict=True)},
     }
+    return report | ({"first_token": _first_token(grids, cost, text, report["predicted"])} if text else {})
+
+
+def _first_token(grids: Sequence[Grid], cost: CostModel, text: LanguageModel, towers: dict[str, Any]) -> dict[str, Any]:
+    """Stock's tower is in the better of its two modes."""
+    ours, *stock = (one["seconds"] for one in towers.values() if one)
+    prefill = text.prefill_seconds(sum(map(cost.shape.patches, grids)) // cost.shape.merge_unit, cost)
+    rows = [
+        {
+            "vllm": release,
+            "side": side,
+            "host_measured": host.seconds(grids, cost.shape),
+            "tower_predicted": ours if side == "ours" else min(stock),
+            "prefill_predicted": prefill,
+        }
+        for (release, side), host in HOST_TIMES.items()
+    ]
+    return {"host_measured_on": HOST_MACHINE, "seconds": rows}
+
+
+def _draw_first_token(report: dict[str, Any]) -> None:
+    table = Table("first token", *number_columns(*STAGES.values(), "total", "over ours"), box=None)
+    totals = {(row["vllm"], row["side"]): sum(row[stage] for stage in STAGES) for row in report["seconds"]}
+    for row, ((release, side), total) in zip(report["seconds"], totals.items(), strict=True):
+        times = map(duration, (*(row[stage] for stage in STAGES), total))
+        table.add_row(f"vLLM {release}, {side}", *times, f"{total / totals[release, 'ours']:.2f}x")
+    results.print("", table, "\nTower and prefill are predicted. The host's time was measured for JPEG and")
+    results.print(f"H.264 files on {report['host_measured_on']}, and is scaled to these sizes.")
 
 
 def _draw(report: dict[str, Any]) -> None:
@@ -113,3 +144,5 @@ def _draw(report: dict[str, Any]) -> None:
     source = "measured" if report["profile"]["measured"] else "estimated, not measured"
     results.print(times, f"\nPredictions from profile {report['profile']['name']} ({source}).")
     results.print("vLLM's modes are costed with our kernels, so only the split differs.")
+    if "first_token" in report:
+        _draw_first_token(report["first_token"])

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 _MOST_SHIFT = 22
+_MOST_COMB_VALUES = 2**23
 
 
 class Axis(NamedTuple):
@@ -34,6 +35,8 @@ def bicubic_axis(inputs: int, outputs: int) -> Axis:
     scale = inputs / outputs
     reach = 2 * max(scale, 1)
     taps = 2 * ceil(reach)
+    if taps * inputs > _MOST_COMB_VALUES:
+        raise ValueError(f"from {inputs} pixels to {outputs} is too steep a reduction")
     starts = (scale * (np.arange(outputs) + 0.5) - reach + 0.5).astype(np.int32).clip(min=0)
     exact = _torchs_weights(inputs, starts, taps)
     most = exact.max()

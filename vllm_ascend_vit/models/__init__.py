@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 FAMILIES = [one.FAMILY for one in (qwen3_vl, qwen3_5, qwen2_5_vl, qwen3_omni, qwen3_asr)]
 MODEL_TYPES = {name: kind for family in FAMILIES for name, kind in family.model_types.items()}
 BUILT_IN_SHAPES = {name: shapes for family in FAMILIES for name, shapes in family.sizes.items()}
+LANGUAGE_MODELS = {name: one for family in FAMILIES for name, one in family.language_models.items()}
 _TOWERS = {name: family.towers for family in FAMILIES for name in (*family.model_types, *family.served_types)}
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from vllm_ascend_vit.planning.first_token import LanguageModel
 from vllm_ascend_vit.planning.shape import TowerShape
 from vllm_ascend_vit.tower.parts import Parts
 
@@ -53,5 +54,7 @@ class Family(NamedTuple):
     """Those of vLLM's language model."""
     sizes: dict[str, tuple[TowerShape, ...]]
     """The towers of published models."""
+    language_models: dict[str, LanguageModel]
+    """Those of the published models that take pictures."""
     served_types: tuple[str, ...] = ()
     """Further model types with these towers, for a server only."""

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_vit.models import qwen3_vl
 from vllm_ascend_vit.models.family import VISION, Family, ModelType, TowerKind
+from vllm_ascend_vit.planning.first_token import LanguageModel
 from vllm_ascend_vit.planning.shape import VisionShape
 from vllm_ascend_vit.tower.parts import Block, Parts, Tap
 
@@ -73,4 +74,5 @@ FAMILY = Family(
     ),
     attention_classes=("Qwen2Attention", "Qwen3Attention"),  # later releases use Qwen3's, without the norms
     sizes={"qwen2.5-vl-7b": (_with_windows(_7B, [7, 15, 23, 31], 112),)},
+    language_models={"qwen2.5-vl-7b": LanguageModel(28, 3584, 18944, 28, 4)},
 )

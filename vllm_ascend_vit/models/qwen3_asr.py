@@ -21,4 +21,5 @@ FAMILY = Family(
         "qwen3-asr-1.7b": (replace(LARGE, depth=24, heads=16, mlp_size=4096),),
         "qwen3-asr-0.6b": (replace(LARGE, depth=18, heads=14, mlp_size=3584, out_size=1024),),
     },
+    language_models={},
 )

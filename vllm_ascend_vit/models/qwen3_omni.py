@@ -81,4 +81,5 @@ FAMILY = Family(
     architectures=("Qwen3OmniMoeForConditionalGeneration", "Qwen3OmniMoeThinkerForConditionalGeneration"),
     attention_classes=("Qwen3MoeAttention",),
     sizes={"qwen3-omni-30b-a3b": (replace(qwen3_vl.LARGE, out_size=2048), LARGE)},
+    language_models={"qwen3-omni-30b-a3b": qwen3_vl.FAMILY.language_models["qwen3-vl-30b-a3b"]},
 )

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from vllm_ascend_vit.models.family import VISION, Family, ModelType, TowerKind
+from vllm_ascend_vit.planning.first_token import LanguageModel
 from vllm_ascend_vit.planning.shape import VisionShape
 from vllm_ascend_vit.tower.parts import Block, Parts, Tap
 
@@ -94,5 +95,13 @@ FAMILY = Family(
         "qwen3-vl-32b": (replace(LARGE, out_size=5120),),
         "qwen3-vl-30b-a3b": (replace(LARGE, out_size=2048),),
         "qwen3-vl-235b-a22b": (LARGE,),
+    },
+    language_models={
+        "qwen3-vl-2b": LanguageModel(28, 2048, 6144, 16, 8),
+        "qwen3-vl-4b": LanguageModel(36, 2560, 9728, 32, 8),
+        "qwen3-vl-8b": LanguageModel(36, 4096, 12288, 32, 8),
+        "qwen3-vl-32b": LanguageModel(64, 5120, 25600, 64, 8),
+        "qwen3-vl-30b-a3b": LanguageModel(48, 2048, 8 * 768, 32, 4),
+        "qwen3-vl-235b-a22b": LanguageModel(94, 4096, 8 * 1536, 64, 4),
     },
 )

@@ -38,6 +38,10 @@ class Server:
         return str(self._client.base_url).rstrip("/")
 
     @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
     def log(self) -> str:
         """All that the server and its workers have printed so far."""
         return self._log_file.read_text(errors="replace")

@@ -27,6 +27,7 @@ _HOMES = _TOWER_NEEDS | {
     "RENDERER_REGISTRY": "vllm.renderers.registry",
     "VIDEO_LOADER_REGISTRY": "vllm.multimodal.video",
     "get_model_architecture": "vllm.model_executor.model_loader",
+    "set_default_torch_num_threads": "vllm.utils.torch_utils",
 }
 
 # Qwen3-Omni's module builds its towers' layers from these, and never asks for `data` mode.

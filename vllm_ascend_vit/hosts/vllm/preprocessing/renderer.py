@@ -9,6 +9,7 @@ from typing import Any
 
 from PIL import Image
 
+from vllm_ascend_vit.hosts.vllm import probes
 from vllm_ascend_vit.hosts.vllm.preprocessing.comparison import Differs, trusted_class
 from vllm_ascend_vit.hosts.vllm.preprocessing.deferral import PARTS, Unrecognised
 from vllm_ascend_vit.hosts.vllm.preprocessing.processor import Compacting
@@ -30,7 +31,8 @@ def extend(base: Any) -> type:
             super().__init__(config, *arguments, **options)
             if getattr(self, "mm_processor", None) is not None:
                 try:
-                    outcomes = adopt(self.mm_processor, config)
+                    with probes.set_default_torch_num_threads(1):  # a forked engine would hang on OpenMP's threads
+                        outcomes = adopt(self.mm_processor, config)
                 except Exception as error:  # a host that has changed can fail in any way
                     outcomes = {PREPROCESSING: Outcome.aside(f"probing vLLM {describe_error(error)}")}
                 report(outcomes, sums_up=False)
