@@ -8,7 +8,7 @@ from base64 import b64encode
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 from statistics import geometric_mean
@@ -136,7 +136,7 @@ def growth_in_a_burst(server: Server, files: list[bytes]) -> int:
 def main(
     python: Annotated[Path, typer.Option(help="That of the environment to serve in.")] = Path(sys.executable),
     rounds: int = 7,
-    untuned: bool = True,
+    rows: Annotated[str, typer.Option(help="Which groups to time.")] = "main,small,untuned,bursts",
     memory: Annotated[bool, typer.Option(help="Measure memory under 12 MP requests, and no times.")] = False,
     flags: Annotated[list[str] | None, typer.Option(help="Adds a stock server with these arguments.")] = None,
 ) -> None:
@@ -156,24 +156,29 @@ def main(
         for server in servers.values():
             server.post("/collective_rpc", method="hollow_out")
         if not memory:
-            return _compare(servers, MAIN | SMALL | (UNTUNED if untuned else {}), rounds)
+            return _compare(servers, rows.split(","), rounds)
         files = MAIN["12 MP JPEG"](np.random.default_rng(0))
         for name, server in servers.items():
             results.print(f"{name}: {growth_in_a_burst(server, files) / 2**30:.1f} GiB more at the peak")
 
 
-def _compare(servers: dict[str, Server], inputs: dict[str, Files], rounds: int) -> None:
+def _rows(group: str) -> list[tuple[str, Callable[[Server, list[bytes]], float], Files]]:
+    if group == "bursts":
+        return [
+            (f"1080p JPEG, {AT_ONCE} at once, each", seconds_a_request, MAIN["1080p JPEG"]),
+            ("the same, the front end first", seconds_of_the_front_end, MAIN["1080p JPEG"]),
+        ]
+    inputs = {"main": MAIN, "small": SMALL, "untuned": UNTUNED}[group]
+    return [(name, seconds_to_tower, files) for name, files in inputs.items()]
+
+
+def _compare(servers: dict[str, Server], groups: list[str], rounds: int) -> None:
     ours, *peers = servers
     headings = [ours, "spread", *(cell for peer in peers for cell in (peer, "spread", "over ours"))]
     table, ratios = Table("", *number_columns(*headings), box=None), {}
-    files_of = cache(lambda name: inputs[name](np.random.default_rng(0)))
-    work = [(name, seconds_to_tower, name) for name in inputs]
-    work += [
-        (f"1080p JPEG, {AT_ONCE} at once, each", seconds_a_request, "1080p JPEG"),
-        ("the same, the front end first", seconds_of_the_front_end, "1080p JPEG"),
-    ]
-    for label, measure, name in work:
-        calls = {side: partial(measure, server, files_of(name)) for side, server in servers.items()}
+    for label, measure, make in (row for group in groups for row in _rows(group)):
+        files = make(np.random.default_rng(0))
+        calls = {side: partial(measure, server, files) for side, server in servers.items()}
         take_turns(calls, 1)
         timings = take_turns(calls, rounds)
         cells = {side: [duration(one.median), f"{one.spread:.0%}"] for side, one in timings.items()}
@@ -182,7 +187,7 @@ def _compare(servers: dict[str, Server], inputs: dict[str, Files], rounds: int) 
             cells[peer].append(f"{ratios[label, peer]:.2f}x")
         table.add_row(label, *(cell for side in servers for cell in cells[side]))
     results.print(table)
-    for peer in peers:
+    for peer in peers if "main" in groups else ():
         results.print(f"{peer}: geometric mean of the first five {geometric_mean(ratios[n, peer] for n in MAIN):.2f}x")
 
 

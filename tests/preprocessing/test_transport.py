@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -69,6 +70,14 @@ def test_otherwise_it_is_in_the_message_and_outlives_the_buffer(patches, readers
     np.frombuffer(ring[0], np.uint8).fill(0)
     assert torch.equal(transport.unpack(arrived.data).pixels, sent.data[1])
     assert not open_files()
+
+
+@pytest.mark.parametrize(("backend", "machines", "readers"), [("mp", 1, 4), ("mp", 2, 0), ("ray", 1, 0)])
+def test_only_workers_on_the_engines_machine_share_its_memory(monkeypatch, backend, machines, readers):
+    parallel = SimpleNamespace(distributed_executor_backend=backend, nnodes_within_dp=machines, world_size=4)
+    assert transport.local_readers(SimpleNamespace(parallel_config=parallel)) == readers
+    monkeypatch.setattr(transport, "_path_to", lambda _: "/proc/0/fd/0")  # as where they may not look
+    assert transport.local_readers(SimpleNamespace(parallel_config=parallel)) == 0
 
 
 def test_files_that_nobody_reads_are_bounded(monkeypatch):

@@ -33,10 +33,10 @@ class HostTimes(NamedTuple):
 
 HOST_MACHINE = "two Zen 3 cores"
 HOST_TIMES = {
-    ("0.23", "ours"): HostTimes(0.011, 0.045, 0.19, 0.47, 32),
-    ("0.23", "stock"): HostTimes(0.011, 0.29, 3.1, 3.1, 32),
-    ("0.36", "ours"): HostTimes(0.011, 0.045, 0.19, 0.27, 16),
-    ("0.36", "stock"): HostTimes(0.011, 0.13, 0.86, 0.8, 16),
+    ("0.23", "ours"): HostTimes(0.010, 0.061, 0.218, 0.917, 32),
+    ("0.23", "stock"): HostTimes(0.010, 0.471, 3.37, 4.28, 32),
+    ("0.36", "ours"): HostTimes(0.010, 0.047, 0.197, 0.521, 16),
+    ("0.36", "stock"): HostTimes(0.010, 0.138, 0.842, 1.27, 16),
 }
 
 

@@ -9,6 +9,7 @@ import copyreg
 import ctypes
 import os
 import pickle
+import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -49,9 +50,15 @@ def unpack(data: Sequence[Any]) -> Patches:
 def local_readers(vllm_config: Any) -> int:
     parallel = vllm_config.parallel_config
     on_one_machine = parallel.distributed_executor_backend == "mp" and parallel.nnodes_within_dp == 1
-    # The descriptors of a process that has gained privileges belong to root.
-    can_share = Path("/proc/self/fd").is_dir() and Path("/proc/self/fd").stat().st_uid == os.geteuid()
-    return parallel.world_size if on_one_machine and can_share else 0
+    return parallel.world_size if on_one_machine and _a_child_can_open_our_files() else 0
+
+
+def _a_child_can_open_our_files() -> bool:
+    """A sandbox may forbid it, and so does Linux for a process that has gained privileges."""
+    with suppress(OSError, AttributeError), _file_in_memory() as file:
+        subprocess.run(["sh", "-c", 'printf . >> "$0"', _path_to(file)], stderr=subprocess.DEVNULL)
+        return os.fstat(file.fileno()).st_size == 1
+    return False
 
 
 def install() -> None:
@@ -92,15 +99,23 @@ def _share(pixels: np.ndarray, readers: int) -> str:
             del _unread[file]
     if sum(_unread.values()) > _MOST_UNREAD_BYTES:
         raise OSError("the workers are behind")
+    file = _file_in_memory()
+    file.write(pixels.data)
+    file.flush()
+    _unread[file] = pixels.nbytes + readers
+    return _path_to(file)
+
+
+def _file_in_memory() -> BinaryIO:
     # Some builds of Python have no os.memfd_create.
     descriptor = ctypes.CDLL(None).memfd_create(b"vllm-ascend-vit", 1)  # MFD_CLOEXEC
     if descriptor < 0:
         raise OSError("memfd_create failed")
-    file = os.fdopen(descriptor, "wb")
-    file.write(pixels.data)
-    file.flush()
-    _unread[file] = pixels.nbytes + readers
-    return f"{Path('/proc/self').resolve()}/fd/{descriptor}"
+    return os.fdopen(descriptor, "wb")
+
+
+def _path_to(file: BinaryIO) -> str:
+    return f"{Path('/proc/self').resolve()}/fd/{file.fileno()}"
 
 
 def _map(path: str, shape: tuple[int, ...]) -> np.ndarray:
