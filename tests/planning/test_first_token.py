@@ -53,5 +53,5 @@ def test_a_prefill_is_bound_by_arithmetic_on_one_rank_and_adds_links_on_several(
 
 @pytest.mark.parametrize("host", HOST_TIMES.values(), ids=map("-".join, HOST_TIMES))
 def test_the_hosts_time_passes_through_what_was_measured(host):
-    batches = [[], [(1, 68, 120)], [(1, 188, 252)], [(host.video_pictures // 2, 44, 80)]]
-    assert [host.seconds(grids, SHAPE) for grids in batches] == pytest.approx(host[:4])
+    batches = [[], [(1, 30, 40)] * 16, [(1, 68, 120)], [(1, 188, 252)], [(host.video_pictures // 2, 44, 80)]]
+    assert [host.seconds(grids, SHAPE) for grids in batches] == pytest.approx(host[:5])

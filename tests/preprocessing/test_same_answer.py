@@ -69,8 +69,8 @@ def draw_image(data):
     return lambda: ImageMediaIO().load_bytes(file.getvalue())
 
 
-def draw_video(data):
-    pictures = noise(data, 3, data.draw(sides), data.draw(sides), 3)
+def draw_video(data, height=None):
+    pictures = noise(data, 3, height or 4 + data.draw(sides), data.draw(sides), 3)
     order = data.draw(st.lists(st.integers(0, 2), min_size=1, max_size=9))
     facts = {"total_num_frames": len(order), "fps": 4.0, "duration": len(order) / 4, "video_backend": "opencv"}
     return lambda: (pictures[order], facts | {"frames_indices": list(range(len(order))), "do_sample_frames": False})
@@ -89,6 +89,10 @@ def compare(pair, data, options):
     makers = {"image": [draw_image(data) for _ in range(images)], "video": [draw_video(data) for _ in range(videos)]}
     makers = {name: items for name, items in makers.items() if items}
     options = options | (data.draw(st.sampled_from(SAMPLING)) if videos else {})
+    return compare_on(pair, makers, options)
+
+
+def compare_on(pair, makers, options):
     got, wanted = (outcome(renderer, makers, options) for renderer in pair)
     if isinstance(wanted, tuple):
         assert got == wanted
@@ -116,6 +120,13 @@ def test_usual_requests_take_our_path(uncached, family):
 @seeded(8)
 def test_unusual_options(uncached, options, data):
     compare(uncached("qwen3_vl"), data, options)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl"])
+@pytest.mark.parametrize("height", [1, 3, 4])
+@seeded(4)
+def test_a_video_whose_rows_transformers_may_take_for_channels(uncached, family, height, data):
+    compare_on(uncached(family), {"video": [draw_video(data, height)]}, {})
 
 
 def photo(seed, width=200, height=120):

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from vllm_ascend_vit.planning.cost import CostModel
 from vllm_ascend_vit.planning.plan import Grid
 
@@ -11,6 +13,7 @@ class HostTimes(NamedTuple):
     """Seconds from a request's first byte to the tower's call, in the rows of `benchmarks/to_tower.py`."""
 
     text: float
+    sixteen_small: float
     full_hd: float
     twelve_megapixels: float
     video: float
@@ -19,24 +22,25 @@ class HostTimes(NamedTuple):
 
     def seconds(self, grids: Sequence[Grid], shape: Any) -> float:
         """An image's time follows a line through the nearest two measurements; a video's goes by its pixels."""
-        total, small, large = self.text, 1920 * 1088, 4032 * 3008
+        sizes = [0, 640 * 480, 1920 * 1088, 4032 * 3008]
+        times = [0, (self.sixteen_small - self.text) / 16, self.full_hd - self.text, self.twelve_megapixels - self.text]
+        total = self.text
         for frames, height, width in grids:
             pixels = height * width * shape.patch_size**2
             if frames > 1:
                 share = frames * shape.temporal_patch_size * pixels / (self.video_pictures * 1280 * 704)
                 total += (self.video - self.text) * share
             else:
-                total += (self.full_hd - self.text) * min(pixels, small) / small
-                total += (self.twelve_megapixels - self.full_hd) * max(pixels - small, 0) / (large - small)
+                total += float(np.interp(pixels, sizes, times)) * max(pixels / sizes[-1], 1)
         return total
 
 
 HOST_MACHINE = "two Zen 3 cores"
 HOST_TIMES = {
-    ("0.23", "ours"): HostTimes(0.010, 0.061, 0.218, 0.917, 32),
-    ("0.23", "stock"): HostTimes(0.010, 0.471, 3.37, 4.28, 32),
-    ("0.36", "ours"): HostTimes(0.010, 0.047, 0.197, 0.521, 16),
-    ("0.36", "stock"): HostTimes(0.010, 0.138, 0.842, 1.27, 16),
+    ("0.23", "ours"): HostTimes(0.010, 0.109, 0.061, 0.218, 0.917, 32),
+    ("0.23", "stock"): HostTimes(0.010, 0.804, 0.471, 3.37, 4.28, 32),
+    ("0.36", "ours"): HostTimes(0.010, 0.077, 0.047, 0.197, 0.521, 16),
+    ("0.36", "stock"): HostTimes(0.010, 0.110, 0.138, 0.842, 1.27, 16),
 }
 
 
