@@ -5,6 +5,7 @@ from logging.handlers import BufferingHandler
 
 import pytest
 import torch
+import vllm
 from transformers import Qwen2VLImageProcessor, Qwen3VLVideoProcessor
 from transformers.image_processing_backends import TorchvisionBackend
 from vllm.model_executor.models.qwen3_vl import Qwen3VLMultiModalProcessor
@@ -12,6 +13,8 @@ from vllm.model_executor.models.qwen3_vl import Qwen3VLMultiModalProcessor
 from tests.preprocessing.support import assert_same, is_compact, render
 from tests.preprocessing.test_same_answer import photo
 from vllm_ascend_vit.hosts.vllm.preprocessing import video
+
+KEEPS_ITS_DECODING = vllm.__version__.startswith("0.29.")
 
 
 @pytest.fixture
@@ -41,7 +44,8 @@ def test_as_it_is_every_step_is_ours(start):
     log, compact = start()
     assert compact
     assert "WARNING" not in log
-    assert all(f"our {part}" in log for part in ("image preprocessing", "video preprocessing", "video decoding"))
+    assert "our image preprocessing" in log and "our video preprocessing" in log
+    assert ("our video decoding" in log) != KEEPS_ITS_DECODING
 
 
 def test_the_comparison_starts_no_openmp_threads_before_the_engine_is_forked(front_ends, monkeypatch):
@@ -115,6 +119,7 @@ def test_encoder_graphs(start):
     assert "stock preprocessing (encoder graphs" in log
 
 
+@pytest.mark.skipif(KEEPS_ITS_DECODING, reason="its video decoding stays its own")
 def test_a_loader_that_gives_other_frames(start, monkeypatch):
     change_result(monkeypatch, video, "_read_thinned", lambda result: (result[0][::-1], result[1]))
     assert "keeps the stock video decoding: its frames differ from vLLM's" in start()[0]

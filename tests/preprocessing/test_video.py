@@ -6,6 +6,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
+import vllm
 from hypothesis import strategies as st
 from vllm import envs
 from vllm.multimodal.media import ImageMediaIO, VideoMediaIO
@@ -36,6 +37,8 @@ def film(count=60, codec="libx264", rate=30, form="mp4", rotation=0, times=None,
 
 @pytest.fixture(scope="module")
 def loaders():
+    if vllm.__version__.startswith("0.29."):
+        pytest.skip("its video decoding stays its own")
     video.adopt_loaders()
     return [one for one in VIDEO_LOADER_REGISTRY.name2class.values() if hasattr(one, "stock")]
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from vllm_ascend_vit.hosts.vllm import probes
 from vllm_ascend_vit.hosts.vllm.preprocessing.comparison import Differs
+from vllm_ascend_vit.hosts.vllm.preprocessing.deferral import Unrecognised
 from vllm_ascend_vit.media.thinning import Irregular, Stream
 
 _LOADERS = ("opencv", "qwen2_vl", "qwen3_vl")
@@ -94,6 +95,8 @@ def _read_thinned(video: _Video, wanted: list[int], read: Any) -> tuple[np.ndarr
 def adopt_loaders() -> None:
     """Each once it has given exactly its original's result."""
     classes, sample = probes.VIDEO_LOADER_REGISTRY.name2class, _sample()
+    if not hasattr(classes["opencv"], "read_frames"):  # as in 0.29
+        raise Unrecognised("this vLLM's loaders cannot be given another reader")
     _regular_video(sample)
     for name in classes.keys() & _LOADERS:
         stock = getattr(classes[name], "stock", classes[name])
