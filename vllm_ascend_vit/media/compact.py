@@ -22,7 +22,7 @@ class Normalisation(NamedTuple):
 
     def table(self) -> Tensor:
         """[channels, 256], on the host."""
-        return self._compute(_all_bytes(len(self.mean)))[0, :, 0]
+        return self._compute(all_bytes(len(self.mean)))[0, :, 0]
 
     def __call__(self, pixels: Tensor, dtype: torch.dtype) -> Tensor:
         """Of [patches, channels, steps, values], and equal to the host's result on any device."""
@@ -36,14 +36,14 @@ class Normalisation(NamedTuple):
         return pixels.float().sub_(mean).div_(std)
 
 
-def _all_bytes(channels: int) -> Tensor:
+def all_bytes(channels: int) -> Tensor:
     return torch.arange(256, device="cpu").to(torch.uint8).repeat(1, channels, 1, 1)
 
 
 @lru_cache(maxsize=64)
 def _rounds_as_the_host(normalisation: Normalisation, device: torch.device, dtype: torch.dtype) -> bool:
     """An accelerator's division may be off in the last place."""
-    there = normalisation._compute(_all_bytes(len(normalisation.mean)).to(device)).to(dtype)
+    there = normalisation._compute(all_bytes(len(normalisation.mean)).to(device)).to(dtype)
     return torch.equal(there[0, :, 0].cpu(), normalisation.table().to(dtype))
 
 

@@ -35,6 +35,10 @@ class Cut(NamedTuple):
     """Pictures in a frame."""
     normalisation: Normalisation | None
 
+    @property
+    def frames(self) -> int:
+        return -(-len(self.pictures) // self.steps)
+
 
 def threads() -> int:
     return min(len(psutil.Process().cpu_affinity()), _MOST_THREADS)
@@ -60,8 +64,8 @@ def cut_all(cuts: Sequence[Cut]) -> list[Patches]:
 
 def _room_for(cut: Cut) -> np.ndarray:
     """From numpy, which asks for huge pages."""
-    frames, steps = -(-len(cut.pictures) // cut.steps), cut.steps if len(cut.pictures) > 1 else 1
-    return np.empty((frames, cut.height * cut.width, 3, steps, cut.side, cut.side), np.uint8)
+    steps = cut.steps if len(cut.pictures) > 1 else 1
+    return np.empty((cut.frames, cut.height * cut.width, 3, steps, cut.side, cut.side), np.uint8)
 
 
 def _bands(cut: Cut, pixels: np.ndarray) -> Iterator[Callable[[], None]]:

@@ -10,7 +10,7 @@ import torch
 from PIL.Image import Image, Resampling
 from torch import Tensor
 
-from vllm_ascend_vit.media.compact import Normalisation
+from vllm_ascend_vit.media.compact import Normalisation, all_bytes
 from vllm_ascend_vit.media.cutting import Cut, Picture
 
 PARTS = {"image": "image_processor", "video": "video_processor"}
@@ -38,7 +38,7 @@ class Pending(Tensor):
 
     @classmethod
     def of(cls, cuts: list[Cut], dtype: torch.dtype) -> "Pending":
-        patches = sum(-(-len(cut.pictures) // cut.steps) * cut.height * cut.width for cut in cuts)
+        patches = sum(cut.frames * cut.height * cut.width for cut in cuts)
         pending = torch.empty(patches, 3 * cuts[0].steps * cuts[0].side ** 2, dtype=dtype).as_subclass(cls)
         pending.cuts = cuts
         return pending
@@ -150,8 +150,7 @@ def _normalisation(kind: Any, rescales: bool, factor: float, normalises: bool, *
         raise Unrecognised("it rescales and does not normalise")
     mean, std = (torch.tensor(one, dtype=torch.float32).expand(3) * (1 / factor if rescales else 1) for one in mean_std)
     normalisation = Normalisation(tuple(mean.tolist()), tuple(std.tolist()))
-    every_byte = torch.arange(256).to(torch.uint8).repeat(1, 3, 1, 1)
-    theirs = kind().rescale_and_normalize(every_byte, rescales, factor, normalises, *mean_std)
+    theirs = kind().rescale_and_normalize(all_bytes(3), rescales, factor, normalises, *mean_std)
     if not torch.equal(theirs[0, :, 0], normalisation.table()):
         raise Unrecognised("it normalises in another way")
     return normalisation

@@ -20,7 +20,6 @@ _LOOK = (cv2.CAP_PROP_FRAME_WIDTH, cv2.CAP_PROP_FRAME_HEIGHT, cv2.CAP_PROP_ORIEN
 
 class _Video(NamedTuple):
     capture: Any
-    frames: int
     fps: float
     stream: Stream
 
@@ -37,7 +36,7 @@ def _regular_video(data: bytes) -> _Video:
     fps = capture.get(cv2.CAP_PROP_FPS)
     if capture.get(cv2.CAP_PROP_FRAME_COUNT) != stream.frames or not stream.is_steady_at(fps):
         raise Irregular("vLLM may count its pictures otherwise")
-    return _Video(capture, stream.frames, fps, stream)
+    return _Video(capture, fps, stream)
 
 
 def thinning(base: Any) -> Any:
@@ -61,7 +60,7 @@ def thinning(base: Any) -> Any:
         @classmethod
         def _prepare_source(cls, source: Any) -> Any:
             if video := _being_read.get():
-                source = type(source)(video.frames, video.fps, video.frames / video.fps)
+                source = type(source)(video.stream.frames, video.fps, video.stream.frames / video.fps)
             return super()._prepare_source(source)
 
         @classmethod
